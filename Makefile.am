@@ -38,9 +38,10 @@ include al/provider/local.mk
 include al/provider/ibverbs/local.mk
 include al/provider/rdmacm/local.mk
 include al/provider/soft/local.mk
-include al/provider/iwarp/local.mk
+include al/provider/soft/iwarp/local.mk
 include al/pool/local.mk
 include al/stream/local.mk
+include tools/local.mk
 include tests/local.mk
 include examples/local.mk
 include examples/kv/local.mk

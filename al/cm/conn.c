@@ -4,8 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "al/core/error.h"
-#include "al/core/gate.h"
+#include "al/core/class_ext.h"
 
 #define LINGER_MS 2000
 #define MOST_DELAY_MS 50
@@ -20,8 +19,8 @@ static struct conn *conn_of(struct cm_conn *cm)
 	return container_of(cm, struct conn, cm);
 }
 
-void ibal__cm_established(struct cm_conn *cm, const union cm_address *local, const void *data,
-			  size_t length)
+static void established(struct cm_conn *cm, const union cm_address *local, const void *data,
+			size_t length)
 {
 	struct conn *conn = conn_of(cm);
 
@@ -51,15 +50,17 @@ static void end_qp(struct conn *conn, const struct cm_end *end, bool even_if_est
 							 .length = end->length });
 }
 
-void ibal__cm_ended(struct cm_conn *cm, const struct cm_end *end)
+static void ended(struct cm_conn *cm, const struct cm_end *end)
 {
 	end_qp(conn_of(cm), end, true);
 }
 
-int ibal__cm_modify_qp(struct cm_conn *cm, const struct ibv_qp_attr *attr, int mask)
+static int modify_qp(struct cm_conn *cm, const struct ibv_qp_attr *attr, int mask)
 {
 	return ibal__qp_modify_native(conn_of(cm)->qp, attr, mask);
 }
+
+static const struct cm_upcalls upcalls = { established, ended, modify_qp };
 
 union cm_address ibal__conn_local(struct conn *conn)
 {
@@ -199,6 +200,7 @@ int ibal__conn_new(struct qp *qp, struct conn **made)
 		ibal_set_error(-ENOMEM, "cannot connect %s: out of memory", ibal_obj_name(qp));
 		return -ENOMEM;
 	}
+	conn->cm.upcalls = &upcalls;
 	conn->cm.adapter = &description.dev->adapter;
 	conn->cm.qp = description.native;
 	conn->cm.port = description.port;

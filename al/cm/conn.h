@@ -2,7 +2,7 @@
 #ifndef AL_CM_CONN_H
 #define AL_CM_CONN_H
 
-#include "al/cm/cm_provider.h"
+#include "al/provider/cm_provider.h"
 #include "al/verbs/qp_cm.h"
 #include "complib/lock.h"
 

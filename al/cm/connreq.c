@@ -4,7 +4,7 @@
 #include <errno.h>
 #include <string.h>
 
-#include "al/core/error.h"
+#include "al/core/class_ext.h"
 #include "al/verbs/dev.h"
 
 static const struct cm_data no_data;

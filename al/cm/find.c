@@ -4,8 +4,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "al/cm/cm_provider.h"
-#include "al/core/error.h"
+#include "al/core/class_ext.h"
+#include "al/provider/cm_provider.h"
 
 /* Any will do: connecting a datagram socket only consults the routing table. */
 #define SOME_PORT 9

@@ -4,8 +4,7 @@
 #include <errno.h>
 #include <string.h>
 
-#include "al/core/error.h"
-#include "al/core/gate.h"
+#include "al/core/class_ext.h"
 #include "al/verbs/dev.h"
 
 #define DEFAULT_BACKLOG 128

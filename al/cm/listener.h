@@ -2,7 +2,7 @@
 #ifndef AL_CM_LISTENER_H
 #define AL_CM_LISTENER_H
 
-#include "al/cm/cm_provider.h"
+#include "al/provider/cm_provider.h"
 #include "complib/list.h"
 
 /* The verbs devices share one port, and the soft ones another. */

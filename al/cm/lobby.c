@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #include "al/cm/connreq.h"
-#include "al/core/error.h"
+#include "al/core/class_ext.h"
 #include "al/verbs/dev.h"
 
 #define MAX_SILENT 128
@@ -131,7 +131,7 @@ static void lose_device(struct listener *listener, struct door *door, const char
 		if (ibal_pin_as(devices[i], &ibal__dev_class, (void **)&dev))
 			continue;
 		if (!strcmp(dev->adapter.info.name, name))
-			ibal__adapter_lost(&dev->adapter);
+			adapter_lost(&dev->adapter);
 		ibal_unpin(devices[i]);
 	}
 	if (door->port.device[0])

@@ -1,5 +1,4 @@
 # One line for each file: lib_sources += al/cm/NAME.c
-lib_sources += al/cm/address.c
 lib_sources += al/cm/conn.c
 lib_sources += al/cm/connreq.c
 lib_sources += al/cm/find.c

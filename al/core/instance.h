@@ -9,6 +9,7 @@
 
 #include <pthread.h>
 
+#include "al/core/class_ext.h"
 #include "al/core/object.h"
 #include "complib/heap.h"
 #include "complib/poller.h"
@@ -54,8 +55,6 @@ struct instance {
 	unsigned thread_count;
 	pthread_t threads[];
 };
-
-extern const struct ibal_class ibal__instance_class;
 
 static inline void instance_lock(struct instance *instance)
 {

@@ -1,9 +1,9 @@
 /* The one place that knows which providers there are. */
 #include <string.h>
 
-#include "al/core/error.h"
+#include "al/core/class_ext.h"
+#include "al/provider/provider.h"
 #include "al/provider/soft/parts.h"
-#include "al/verbs/provider.h"
 
 const struct provider *ibal__provider_for(const char *name)
 {

@@ -1,7 +1,7 @@
 /* Picks the table that connects a device. Only programs that connect link this, and librdmacm. */
 #include <errno.h>
 
-#include "al/cm/cm_provider.h"
+#include "al/provider/cm_provider.h"
 
 #ifdef HAVE_RDMACM
 
@@ -43,7 +43,7 @@ int ibal__cm_device_at(const union cm_address *local, char name[IBAL_DEV_NAME_MA
 
 int ibal__cm_provider_for(const struct adapter *adapter, const struct cm_provider **provider)
 {
-	if (!(adapter->info.features & IBAL_DEV_SOFT))
+	if (adapter->provider != &ibal__soft_provider)
 		return verbs_table(adapter, provider);
 	*provider = &ibal__iwarp_provider;
 	return 0;

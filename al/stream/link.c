@@ -90,16 +90,17 @@ static void on_cq_destroyed(void *context)
 
 static void choose_access(struct stream *stream, const struct ibal_dev_info *info)
 {
-	/* The soft device needs no pages pinned, and checking them costs as much as a copy. */
-	unsigned paging = info->features & IBAL_DEV_SOFT ? IBV_ACCESS_ON_DEMAND : 0;
+	const bool unpinned = info->features & IBAL_DEV_UNPINNED;
+	/* Such a device would otherwise check the pages, which costs as much as a copy. */
+	const unsigned paging = unpinned ? IBV_ACCESS_ON_DEMAND : 0;
 
 	stream->source_access = paging | IBV_ACCESS_REMOTE_READ;
 	stream->sink_access = paging | IBV_ACCESS_LOCAL_WRITE;
 	/* On iWARP, the answer to an RDMA read is placed as a remote write is. */
 	if (info->transport == IBV_TRANSPORT_IWARP)
 		stream->sink_access |= IBV_ACCESS_REMOTE_WRITE;
-	stream->lends_loosely =
-		info->transport == IBV_TRANSPORT_IWARP && !(info->features & IBAL_DEV_SOFT);
+	/* TCP can keep a pinned page, and send from it, after the MR has gone. */
+	stream->lends_loosely = info->transport == IBV_TRANSPORT_IWARP && !unpinned;
 }
 
 static int open_cq(struct stream *stream)

@@ -2,8 +2,7 @@
 
 #include <string.h>
 
-#include "al/core/error.h"
-#include "al/core/gate.h"
+#include "al/core/class_ext.h"
 #include "al/verbs/dev.h"
 
 static struct inbox_event inbox_remove(struct inbox *inbox, unsigned index)

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "al/core/error.h"
+#include "al/core/class_ext.h"
 #include "complib/hook.h"
 
 #define DEFAULT_SIZE 4096

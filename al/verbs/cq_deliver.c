@@ -3,7 +3,7 @@
  * for each callback, so that posting, reaping and the teardown of other QPs go on meanwhile.
  * A QP is admitted before that, since until it is, only the lock keeps its queues in memory.
  */
-#include "al/core/gate.h"
+#include "al/core/class_ext.h"
 #include "al/verbs/qp.h"
 
 /* What one run of the task does, before other CQs and teardown have their turn. */

@@ -1,6 +1,5 @@
 /* IBAL_CQ_POLL: polling, arming and on_notify. */
-#include "al/core/error.h"
-#include "al/core/gate.h"
+#include "al/core/class_ext.h"
 #include "al/verbs/qp.h"
 
 /* A call of on_notify, and the queues that it has polled. Each has its QP pinned. */

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "al/core/error.h"
+#include "al/core/class_ext.h"
 #include "al/verbs/qp.h"
 
 #define FIRST_PLACES 4

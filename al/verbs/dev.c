@@ -2,8 +2,7 @@
 
 #include <stdlib.h>
 
-#include "al/core/error.h"
-#include "al/core/instance.h"
+#include "al/core/class_ext.h"
 
 #define MAX_MESSAGE (UINT32_C(1) << 31)
 
@@ -119,6 +118,13 @@ const struct ibal_class ibal__dev_class = {
 	.dump = dump,
 };
 
+static const struct adapter_upcalls upcalls = {
+	.cq_event = ibal__adapter_cq_event,
+	.queued_cq_event = ibal__adapter_queued_cq_event,
+	.async_event = ibal__adapter_async_event,
+	.lost = ibal__adapter_lost,
+};
+
 static int dev_new(ibal_t al, const struct provider *provider, const struct ibal_dev_attr *attr,
 		   struct dev **made)
 {
@@ -131,6 +137,7 @@ static int dev_new(ibal_t al, const struct provider *provider, const struct ibal
 		return err;
 	dev = state;
 	dev->adapter.provider = provider;
+	dev->adapter.upcalls = &upcalls;
 	dev->adapter.object = dev;
 	dev->on_event = attr ? attr->on_event : NULL;
 	pthread_mutex_init(&dev->lock, NULL);

@@ -4,9 +4,9 @@
 
 #include <pthread.h>
 
+#include "al/provider/provider.h"
 #include "al/verbs/async.h"
 #include "al/verbs/object.h"
-#include "al/verbs/provider.h"
 
 struct dev {
 	struct adapter adapter;
@@ -36,6 +36,11 @@ static inline const char *dev_name(const struct dev *dev)
 {
 	return dev->adapter.info.name;
 }
+
+void ibal__adapter_cq_event(struct ibv_cq *cq);
+void ibal__adapter_queued_cq_event(struct adapter *adapter, struct ibv_cq *cq);
+int ibal__adapter_async_event(struct adapter *adapter, const struct ibv_async_event *event);
+void ibal__adapter_lost(struct adapter *adapter);
 
 /* -ENODEV, with error text, if the device is lost. */
 int ibal__dev_check(const struct dev *dev);

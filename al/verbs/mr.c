@@ -1,7 +1,7 @@
 /* Memory regions. */
 #include <sys/resource.h>
 
-#include "al/core/error.h"
+#include "al/core/class_ext.h"
 #include "al/verbs/hold.h"
 #include "al/verbs/pd.h"
 
@@ -91,7 +91,8 @@ static int explain(struct dev *dev, int err, size_t length)
 	struct rlimit limit;
 
 	size_text(asked, length);
-	if ((err == -ENOMEM || err == -EPERM) && !(dev->adapter.info.features & IBAL_DEV_SOFT) &&
+	if ((err == -ENOMEM || err == -EPERM) &&
+	    !(dev->adapter.info.features & IBAL_DEV_UNPINNED) &&
 	    !getrlimit(RLIMIT_MEMLOCK, &limit) && limit.rlim_cur != RLIM_INFINITY)
 		return ibal_set_error(
 			err,

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "al/core/error.h"
+#include "al/core/class_ext.h"
 
 int ibal__state_of(ibal_obj_t handle, const struct ibal_class *cls, void **state)
 {

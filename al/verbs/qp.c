@@ -1,7 +1,7 @@
 /* Making a QP, and describing it. */
 #include "al/verbs/qp.h"
 
-#include "al/core/error.h"
+#include "al/core/class_ext.h"
 
 #define DEFAULT_DEPTH 128
 #define DEFAULT_SGES 4
@@ -168,8 +168,7 @@ static uint32_t opcodes_of(unsigned features)
 		opcodes |= 1U << IBV_WR_ATOMIC_CMP_AND_SWP | 1U << IBV_WR_ATOMIC_FETCH_AND_ADD;
 	if (features & IBAL_DEV_INVALIDATE)
 		opcodes |= 1U << IBV_WR_LOCAL_INV;
-	/* It is the peer that invalidates, so this needs no memory windows here. */
-	if (!(features & IBAL_DEV_SOFT))
+	if (features & IBAL_DEV_SEND_WITH_INV)
 		opcodes |= 1U << IBV_WR_SEND_WITH_INV;
 	return opcodes;
 }

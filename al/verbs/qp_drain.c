@@ -2,7 +2,7 @@
  * Getting every request back from a QP that has ended or is being torn down. No signal that a
  * queue has drained can be relied on, so the device gets a bounded time, and nothing here sleeps.
  */
-#include "al/core/error.h"
+#include "al/core/class_ext.h"
 #include "al/verbs/qp.h"
 #include "complib/clock.h"
 

@@ -1,7 +1,7 @@
 /* The one place that says that a QP can send, that it has ended, and why. */
 #include <string.h>
 
-#include "al/core/error.h"
+#include "al/core/class_ext.h"
 #include "al/verbs/qp.h"
 #include "complib/clock.h"
 

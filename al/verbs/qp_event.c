@@ -1,6 +1,5 @@
 /* A QP's events, which run as handlers of its receive CQ. */
-#include "al/core/error.h"
-#include "al/core/gate.h"
+#include "al/core/class_ext.h"
 #include "al/verbs/qp.h"
 
 void ibal__qp_raise(struct qp *qp, enum qp_event event)

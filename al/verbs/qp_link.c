@@ -2,7 +2,7 @@
 #include <netinet/in.h>
 #include <string.h>
 
-#include "al/core/error.h"
+#include "al/core/class_ext.h"
 #include "al/verbs/qp.h"
 #include "al/verbs/qp_addr.h"
 
@@ -61,7 +61,7 @@ static int choose_gid(struct qp *qp, int table_size, uint8_t *index, struct ibv_
 
 static enum fabric fabric_of(const struct dev *dev, const struct ibv_gid_entry *gid)
 {
-	if (dev->adapter.info.features & IBAL_DEV_SOFT)
+	if (dev->adapter.own_fabric)
 		return FABRIC_SOFT;
 	if (gid->gid_type == IBV_GID_TYPE_IB)
 		return FABRIC_INFINIBAND;

@@ -1,5 +1,5 @@
 /* Changing a QP's state. */
-#include "al/core/error.h"
+#include "al/core/class_ext.h"
 #include "al/verbs/qp.h"
 
 static bool is_iwarp(const struct qp *qp)

@@ -4,8 +4,7 @@
  */
 #include <string.h>
 
-#include "al/core/error.h"
-#include "al/core/gate.h"
+#include "al/core/class_ext.h"
 #include "al/verbs/post.h"
 #include "al/verbs/post_plain.h"
 #include "al/verbs/qp.h"

@@ -2,8 +2,7 @@
 
 #include <stdlib.h>
 
-#include "al/core/error.h"
-#include "al/core/gate.h"
+#include "al/core/class_ext.h"
 
 #define DEFAULT_DEPTH 1024
 #define RECLAIMS_PER_RUN 16

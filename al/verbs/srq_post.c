@@ -1,6 +1,5 @@
 /* Posting to an SRQ. */
-#include "al/core/error.h"
-#include "al/core/gate.h"
+#include "al/core/class_ext.h"
 #include "al/verbs/post.h"
 #include "al/verbs/srq.h"
 

@@ -55,6 +55,8 @@ enum ibal_dev_feature {
 	IBAL_DEV_ATOMICS = 1 << 2,    /* IBV_WR_ATOMIC_CMP_AND_SWP and _FETCH_AND_ADD */
 	IBAL_DEV_INVALIDATE = 1 << 3, /* IBV_WR_LOCAL_INV, and keys that a peer can invalidate */
 	IBAL_DEV_SOFT = 1 << 4,	      /* the soft device: its natives are not for libibverbs */
+	IBAL_DEV_SEND_WITH_INV = 1 << 5, /* IBV_WR_SEND_WITH_INV */
+	IBAL_DEV_UNPINNED = 1 << 6, /* an MR pins no pages, so no locked-memory limit applies */
 };
 
 #define IBAL_DEV_NAME_MAX 64

@@ -23,7 +23,7 @@ layering() {
 an_include_against_the_layers_is_refused() {
 	local file header
 
-	layering al/verbs/x.c '"al/core/error.h"'
+	layering al/verbs/x.c '"al/core/class_ext.h"'
 	layering al/stream/x.c '<ibal/cm.h>'
 	while read -r file header; do
 		if layering "$file" "$header"; then
@@ -34,9 +34,12 @@ an_include_against_the_layers_is_refused() {
 		al/core/x.c <infiniband/verbs.h>
 		al/core/x.c "al/core/../verbs/provider.h"
 		al/verbs/x.c "al/provider/soft/soft.h"
+		al/verbs/x.c "al/core/instance.h"
+		al/provider/soft/x.c "al/verbs/qp.h"
+		al/request/x.c "al/provider/provider.h"
 		al/cm/x.c <rdma/rdma_cma.h>
 		al/pool/x.c "al/core/error.h"
-		al/stream/x.c "al/verbs/provider.h"
+		al/stream/x.c "al/provider/provider.h"
 		examples/x.c "complib/list.h"
 		include/ibal/obj.h <ibal/verbs.h>
 	END

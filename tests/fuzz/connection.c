@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "al/provider/iwarp/conn.h"
+#include "al/provider/soft/iwarp/conn.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/soft/bare.h"
 #include "tests/support/fpdu.h"
@@ -58,8 +58,8 @@ int connect(int fd, __CONST_SOCKADDR_ARG addr, socklen_t len)
 	return 0;
 }
 
-void ibal__cm_established(struct cm_conn *cm, const union cm_address *local, const void *data,
-			  size_t length)
+static void established(struct cm_conn *cm, const union cm_address *local, const void *data,
+			size_t length)
 {
 	(void)local;
 	require(!run.established && !run.ended && !run.hung_up);
@@ -69,7 +69,7 @@ void ibal__cm_established(struct cm_conn *cm, const union cm_address *local, con
 	run.established = true;
 }
 
-void ibal__cm_ended(struct cm_conn *cm, const struct cm_end *end)
+static void ended(struct cm_conn *cm, const struct cm_end *end)
 {
 	require(!run.ended && !run.hung_up && end->cause <= 0);
 	require_le(end->length, sizeof(cm->data.bytes));
@@ -77,6 +77,8 @@ void ibal__cm_ended(struct cm_conn *cm, const struct cm_end *end)
 		memcpy(cm->data.bytes, end->data, end->length);
 	run.ended = true;
 }
+
+static const struct cm_upcalls upcalls = { .established = established, .ended = ended };
 
 static void register_region(struct ibv_pd *pd, enum region region, size_t size, unsigned access)
 {
@@ -113,6 +115,7 @@ static void begin(unsigned options, unsigned depths)
 	if (options & SCRIPT_SRQ)
 		require_eq(soft->create_srq(bare->pd, &srq, &run.srq), 0);
 	bare->dev->config.mpa = options & SCRIPT_REVISION_1 ? 1 : 2;
+	run.cm.upcalls = &upcalls;
 	run.cm.adapter = &bare->adapter;
 	run.cm.qp = bare_qp(bare, bare->cq_a, run.srq);
 	run.cm.object = run.cm.qp->qp_context;

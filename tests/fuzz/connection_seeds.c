@@ -1,7 +1,7 @@
 /* Scripts for the connection target, in which the peer speaks with the library's own framing. */
 #include <string.h>
 
-#include "al/provider/iwarp/conn.h"
+#include "al/provider/soft/iwarp/conn.h"
 #include "tests/fuzz/connection.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/support/fpdu.h"

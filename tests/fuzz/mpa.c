@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "al/provider/iwarp/mpa.h"
+#include "al/provider/soft/iwarp/mpa.h"
 #include "tests/fuzz/fuzz.h"
 
 #define EVERY_RTR (MPA_RTR_SEND | MPA_RTR_WRITE | MPA_RTR_READ)

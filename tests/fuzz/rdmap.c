@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "al/provider/iwarp/rdmap.h"
+#include "al/provider/soft/iwarp/rdmap.h"
 #include "complib/util.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/support/fpdu.h"

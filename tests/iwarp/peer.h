@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-#include "al/provider/iwarp/rdmap.h"
+#include "al/provider/soft/iwarp/rdmap.h"
 #include "tests/contract/cm_rig.h"
 #include "tests/support/fpdu.h"
 

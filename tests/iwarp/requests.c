@@ -1,5 +1,5 @@
 /* What a QP's own requests look like on the wire, and what a peer's Terminate does to them. */
-#include "al/provider/iwarp/conn.h"
+#include "al/provider/soft/iwarp/conn.h"
 #include "tests/iwarp/peer.h"
 
 static void answer(struct peer *peer, struct rdmap_read read)

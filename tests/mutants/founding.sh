@@ -57,7 +57,7 @@ a_write_overrun_is_caught() {
 }
 
 a_crc_that_is_read_from_the_applications_memory_is_caught() {
-	mutate al/provider/iwarp/mpa.c \
+	mutate al/provider/soft/iwarp/mpa.c \
 		'ibal__crc32c_copy(builder->crc, builder->frame + builder->size, piece, len);' \
 		'ibal__crc32c(builder->crc, piece, len);
 		memcpy(builder->frame + builder->size, piece, len);'

@@ -9,22 +9,27 @@ static struct bare *bare_of(struct ibv_context *context)
 	return container_of(soft_dev_of(context)->adapter, struct bare, adapter);
 }
 
-/* These three stand in for the layer, which is therefore not linked. */
-void ibal__adapter_cq_event(struct ibv_cq *cq)
+static void count_cq_event(struct ibv_cq *cq)
 {
 	bare_of(cq->context)->notified++;
 }
 
-int ibal__adapter_async_event(struct adapter *adapter, const struct ibv_async_event *event)
+static int count_async_event(struct adapter *adapter, const struct ibv_async_event *event)
 {
 	bare_of(adapter->context)->events[event->event_type]++;
 	return 0;
 }
 
-void ibal__adapter_lost(struct adapter *adapter)
+static void count_loss(struct adapter *adapter)
 {
 	bare_of(adapter->context)->lost++;
 }
+
+static const struct adapter_upcalls upcalls = {
+	.cq_event = count_cq_event,
+	.async_event = count_async_event,
+	.lost = count_loss,
+};
 
 /* The device hangs tasks on objects, so each native has one, whose teardown destroys it. */
 struct holder {
@@ -131,6 +136,7 @@ struct bare *bare_open(const char *name, unsigned options)
 	holder = new_holder(bare->al.obj);
 	holder->bare = bare;
 	bare->adapter.provider = soft;
+	bare->adapter.upcalls = &upcalls;
 	bare->adapter.object = holder;
 	require_msg(!soft->open(&bare->adapter, name), "%s", ibal_last_error());
 	commit(holder);

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "tests/stress/stress.h"
+#include "tools/stress/stress.h"
 
 int __real_ibal_qp_post_send(ibal_qp_t qp, const struct ibv_send_wr *wr);
 int __wrap_ibal_qp_post_send(ibal_qp_t qp, const struct ibv_send_wr *wr);

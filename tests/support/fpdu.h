@@ -2,7 +2,7 @@
 #ifndef TESTS_SUPPORT_FPDU_H
 #define TESTS_SUPPORT_FPDU_H
 
-#include "al/provider/iwarp/mpa.h"
+#include "al/provider/soft/iwarp/mpa.h"
 #include "complib/bytes.h"
 
 /* Returns the size of the frame. */

@@ -1,4 +1,4 @@
-#include "al/provider/iwarp/mpa.h"
+#include "al/provider/soft/iwarp/mpa.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,5 +1,5 @@
 /* DDP and RDMAP, against frames written out from the RFCs' layouts. */
-#include "al/provider/iwarp/rdmap.h"
+#include "al/provider/soft/iwarp/rdmap.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "al/core/error.h"
+#include "al/core/class_ext.h"
 #include "al/provider/ibverbs/ibverbs.h"
 
 /* "bmt" in ASCII. A device's name is the administrator's choice, so it proves nothing. */
@@ -80,6 +80,8 @@ static int learn_abilities(struct adapter *adapter)
 		return ibal_set_error(err, "cannot query %s: %s", info->name, ibal__strerror(err));
 	if (info->transport == IBV_TRANSPORT_IB)
 		info->features |= IBAL_DEV_IMMEDIATE;
+	/* It is the peer that invalidates, so this needs no memory windows here. */
+	info->features |= IBAL_DEV_SEND_WITH_INV;
 	if (attr.atomic_cap != IBV_ATOMIC_NONE)
 		info->features |= IBAL_DEV_ATOMICS;
 	/* Type 2 windows are all that user space can invalidate. */

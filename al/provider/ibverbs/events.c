@@ -9,7 +9,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "al/core/error.h"
+#include "al/core/class_ext.h"
 #include "al/provider/ibverbs/ibverbs.h"
 #include "complib/util.h"
 
@@ -88,7 +88,7 @@ static int pass_completion_event(struct adapter *adapter)
 
 	if (ibv_get_cq_event(dev->channel, &cq, &unused))
 		return verbs_errno();
-	ibal__adapter_queued_cq_event(adapter, cq);
+	adapter_queued_cq_event(adapter, cq);
 	ibv_ack_cq_events(cq, 1);
 	return 0;
 }
@@ -100,7 +100,7 @@ static int pass_async_event(struct adapter *adapter)
 	if (ibv_get_async_event(adapter->context, &event))
 		return verbs_errno();
 	/* A host that lets us take its events gives up those of its own objects. */
-	(void)ibal__adapter_async_event(adapter, &event);
+	(void)adapter_async_event(adapter, &event);
 	ibv_ack_async_event(&event);
 	return 0;
 }
@@ -121,7 +121,7 @@ static void pass_events(struct adapter *adapter, struct ibal_task *task,
 		return;
 	/* The descriptor of a removed device stays readable, and gives EIO for ever. */
 	ibal_task_watch(task, -1, 0);
-	ibal__adapter_lost(adapter);
+	adapter_lost(adapter);
 }
 
 static void on_completion_channel(void *arg, unsigned reasons)

@@ -4,7 +4,7 @@
 
 #include <errno.h>
 
-#include "al/verbs/provider.h"
+#include "al/provider/provider.h"
 #include "complib/list.h"
 
 /* adapter->private */

@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "al/core/error.h"
+#include "al/core/class_ext.h"
 #include "al/provider/rdmacm/rdmacm.h"
 #include "complib/thread.h"
 #include "complib/util.h"
@@ -45,7 +45,7 @@ struct connection {
 
 static void end(struct connection *c, int cause, const char *why)
 {
-	ibal__cm_ended(c->conn, &(struct cm_end){ .cause = cause, .why = why });
+	cm_ended(c->conn, &(struct cm_end){ .cause = cause, .why = why });
 }
 
 /* Ends the connection because a call failed with err. */
@@ -208,7 +208,7 @@ static void established(struct connection *c, const struct cm_data *answer)
 	const union cm_address local = ibal__address_of(rdma_get_local_addr(c->id));
 
 	c->phase = PHASE_ESTABLISHED;
-	ibal__cm_established(c->conn, &local, answer->bytes, c->passive ? 0 : answer->length);
+	cm_established(c->conn, &local, answer->bytes, c->passive ? 0 : answer->length);
 }
 
 static void response_came(struct connection *c, const struct rdmacm_event *event)
@@ -283,7 +283,7 @@ static void connection_over(struct connection *c, const struct rdmacm_event *eve
 		established(c, &event->data);
 	end = explain(c, event);
 	c->phase = PHASE_OVER;
-	ibal__cm_ended(c->conn, &end);
+	cm_ended(c->conn, &end);
 }
 
 static void handle(struct connection *c, const struct rdmacm_event *event)
@@ -305,7 +305,7 @@ static int next_event(struct connection *c, struct rdmacm_event *event)
 	const int err = ibal__rdmacm_next_event(c->id->channel, event);
 
 	if (!err && event->type == RDMA_CM_EVENT_DEVICE_REMOVAL && on_own_device(c))
-		ibal__adapter_lost(c->conn->adapter);
+		adapter_lost(c->conn->adapter);
 	return err;
 }
 

@@ -3,7 +3,7 @@
 #include <fcntl.h>
 #include <string.h>
 
-#include "al/core/error.h"
+#include "al/core/class_ext.h"
 #include "al/provider/rdmacm/rdmacm.h"
 
 int ibal__rdmacm_open_channel(struct rdma_event_channel **channel)

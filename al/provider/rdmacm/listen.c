@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "al/core/error.h"
+#include "al/core/class_ext.h"
 #include "al/provider/rdmacm/rdmacm.h"
 
 /*

@@ -71,7 +71,7 @@ static int move_qp(struct cm_conn *conn, struct rdma_cm_id *id, enum ibv_qp_stat
 		adjust_rtr(&attr, &conn->path);
 	if (state == IBV_QPS_RTS)
 		adjust_rts(&attr, &conn->path);
-	return ibal__cm_modify_qp(conn, &attr, mask);
+	return cm_modify_qp(conn, &attr, mask);
 }
 
 int ibal__rdmacm_ready_qp(struct cm_conn *conn, struct rdma_cm_id *id)

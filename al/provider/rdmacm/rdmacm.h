@@ -11,7 +11,7 @@
 
 #include <rdma/rdma_cma.h>
 
-#include "al/cm/cm_provider.h"
+#include "al/provider/cm_provider.h"
 #include "complib/sigpipe.h"
 
 /* What outlasts the acknowledgement of an event. */

@@ -199,7 +199,7 @@ static int raise_on_cq(ibal_obj_t obj, struct ibv_async_event *event)
 	if (err)
 		return err;
 	event->element.cq = &cq->ibv;
-	ibal__adapter_async_event(cq->dev->adapter, event);
+	adapter_async_event(cq->dev->adapter, event);
 	return ibal_unpin(obj);
 }
 
@@ -209,7 +209,7 @@ static int raise_on_srq(ibal_obj_t obj, struct ibv_async_event *event)
 
 	if (err)
 		return err;
-	ibal__adapter_async_event(soft_dev_of(event->element.srq->context)->adapter, event);
+	adapter_async_event(soft_dev_of(event->element.srq->context)->adapter, event);
 	return ibal_unpin(obj);
 }
 
@@ -224,7 +224,7 @@ static int raise_on_dev(ibal_obj_t obj, struct ibv_async_event *event)
 	if (event->event_type == IBV_EVENT_DEVICE_FATAL)
 		ibal__soft_dev_die(dev);
 	else
-		ibal__adapter_async_event(dev->adapter, event);
+		adapter_async_event(dev->adapter, event);
 	return ibal_unpin(obj);
 }
 

@@ -97,7 +97,7 @@ static COLD void overrun(struct soft_cq *cq)
 	if (cq->overrun)
 		return;
 	cq->overrun = true;
-	ibal__adapter_async_event(cq->dev->adapter, &event);
+	adapter_async_event(cq->dev->adapter, &event);
 }
 
 /* Returns whether to raise an event. */
@@ -128,7 +128,7 @@ void ibal__soft_cq_push(struct soft_cq *cq, const struct soft_entry *entry)
 	notify = append(cq, entry);
 	lock_release(&cq->lock);
 	if (notify)
-		ibal__adapter_cq_event(&cq->ibv);
+		adapter_cq_event(cq->dev->adapter, &cq->ibv);
 }
 
 int ibal__soft_poll_cq(struct ibv_cq *native, int count, struct ibv_wc *wc)

@@ -9,7 +9,7 @@ static void announce(struct soft_cq *cq, uint32_t from)
 {
 	for (uint32_t i = from; i < load_relaxed(&cq->count); i++) {
 		if (soft_cq_fires(cq, soft_cq_at(cq, i))) {
-			ibal__adapter_cq_event(&cq->ibv);
+			adapter_cq_event(cq->dev->adapter, &cq->ibv);
 			return;
 		}
 	}

@@ -68,6 +68,8 @@ static void describe(struct adapter *adapter, const struct soft_dev *dev, const 
 		memcpy(adapter->info.name, name, strlen(name) + 1);
 	if (!soft_has(dev, IBAL_SOFT_FEW_OPCODES))
 		adapter->info.features |= IBAL_DEV_IMMEDIATE | IBAL_DEV_ATOMICS;
+	adapter->info.features |= IBAL_DEV_UNPINNED;
+	adapter->own_fabric = true;
 	adapter->traits = ADAPTER_SRQ_IN_ORDER;
 	if (soft_has(dev, IBAL_SOFT_REORDERED))
 		adapter->traits |= ADAPTER_UNORDERED;

@@ -8,7 +8,7 @@ void ibal__soft_qp_raise(struct soft_qp *qp, enum ibv_event_type type)
 {
 	struct ibv_async_event event = { .element.qp = &qp->ibv, .event_type = type };
 
-	ibal__adapter_async_event(qp->dev->adapter, &event);
+	adapter_async_event(qp->dev->adapter, &event);
 }
 
 /* From here on no transport touches the QP's requests or its memory. */

@@ -69,7 +69,7 @@ struct soft_dev *ibal__soft_registry_find(const union ibv_gid *gid)
 void ibal__soft_dev_die(struct soft_dev *dev)
 {
 	/* The layer hears first, so that it knows why its calls and requests then fail. */
-	ibal__adapter_lost(dev->adapter);
+	adapter_lost(dev->adapter);
 	pthread_mutex_lock(&dev->lock);
 	dev->gone = true;
 	dev->troubled = true;

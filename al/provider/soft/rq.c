@@ -87,7 +87,7 @@ static void check_limit(struct soft_srq *srq)
 	if (likely(soft_ring_count(&srq->ring) >= srq->limit))
 		return;
 	srq->limit = 0;
-	ibal__adapter_async_event(soft_dev_of(srq->ibv.context)->adapter, &event);
+	adapter_async_event(soft_dev_of(srq->ibv.context)->adapter, &event);
 }
 
 /* QPs finish in any order, so each takes a copy and the ring never has holes. */

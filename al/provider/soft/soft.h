@@ -18,9 +18,9 @@
 #include <pthread.h>
 #include <sys/uio.h>
 
+#include "al/provider/provider.h"
 #include "al/provider/soft/roster.h"
 #include "al/provider/soft/table.h"
-#include "al/verbs/provider.h"
 #include "complib/list.h"
 #include "complib/lock.h"
 

@@ -1,0 +1,190 @@
+/*
+ * The one way from listeners and connections to a transport.
+ *
+ * A provider moves handshakes along and has no lifetime logic: deadlines, limits and the order of
+ * teardown are the layer's. No call blocks. Calls return 0 or -errno and never call a user. Calls
+ * on one port, one request or one connection never overlap, but they come from any thread, and a
+ * connection's can overlap the provider's own tasks and data path. Only listen and connect set
+ * error text. Addresses are AF_INET or AF_INET6, and private data is within the limits.
+ *
+ *   passive:  listen, take ... unlisten
+ *             for each taken:  read_request ..., then reject, drop or accept
+ *   active:   connect
+ *   after connect or accept:  hang_up, close ...
+ */
+#ifndef AL_PROVIDER_CM_PROVIDER_H
+#define AL_PROVIDER_CM_PROVIDER_H
+
+#include <ibal/cm.h>
+
+#include "al/provider/address.h"
+#include "al/provider/provider.h"
+
+struct cm_data {
+	size_t length;
+	uint8_t bytes[IBAL_MAX_PRIVATE_DATA];
+};
+
+enum cm_message {
+	CM_CONNECT,
+	CM_ACCEPT,
+	CM_REJECT,
+};
+
+/* A place that listens, for every device of the provider. It belongs to no adapter. */
+struct cm_port {
+	union cm_address address; /* what to bind; listen fills in a port of 0 */
+	int fd;			  /* the layer calls take while this is readable */
+	void *private;
+	/* Set by listen if the address belongs to one device; else empty. */
+	char device[IBAL_DEV_NAME_MAX];
+};
+
+/*
+ * A peer that has turned up. It must depend on no port, adapter, instance or thread: its listener
+ * may be gone before it is, and a QP of another instance may accept it. The layer zeroes it, and
+ * may move it between calls.
+ */
+struct cm_request {
+	int fd; /* the layer calls read_request again when this is readable */
+	void *private;
+	/* The rest must be set by the time that read_request returns 0. */
+	union cm_address local, peer;
+	char device[IBAL_DEV_NAME_MAX]; /* empty: any device of this provider can accept it */
+	uint8_t port;
+	struct cm_data data;
+};
+
+struct cm_end {
+	/* 0 (orderly), -ECONNREFUSED, -ETIMEDOUT, -EHOSTUNREACH, -ECONNRESET, -ENODEV or -EIO. */
+	int cause;
+	const char *why; /* for the log; may be NULL */
+	int reject_reason;
+	const void *data; /* of a reject */
+	size_t length;
+};
+
+struct cm_conn;
+
+/*
+ * What a provider tells the layer, from the start of connect or accept to the end of close. The
+ * first two only take note and defer the work, so they are safe from any thread under any of the
+ * provider's locks. They copy their arguments, and data may be NULL.
+ */
+struct cm_upcalls {
+	/*
+	 * The QP is in RTS and may be posted to. data is the peer's answer to a connect.
+	 * Completions may come before this: the layer holds them.
+	 */
+	void (*established)(struct cm_conn *cm, const union cm_address *local, const void *data,
+			    size_t length);
+	/*
+	 * The connection is over, or never came up; the first call counts. Put the completions of
+	 * all that arrived in the CQ first. The layer then calls hang_up and moves the QP to the
+	 * error state. The provider may flush the QP sooner, but only after this call.
+	 */
+	void (*ended)(struct cm_conn *cm, const struct cm_end *end);
+	/* Modifies the QP, from a task and with no lock held. -ENOTCONN once the QP has ended. */
+	int (*modify_qp)(struct cm_conn *cm, const struct ibv_qp_attr *attr, int mask);
+};
+
+/* One QP's connection. The layer sets all but the last two fields before connect or accept. */
+struct cm_conn {
+	const struct cm_upcalls *upcalls;
+	/*
+	 * The state of the connection's object, for ibal_task_init() and ibal_obj_resume(). Its
+	 * tasks start after connect or accept has returned, and stop before the first close. The
+	 * adapter and the QP outlast the last close.
+	 */
+	void *object;
+	struct adapter *adapter;
+	struct ibv_qp *qp; /* in INIT, perhaps with receives posted */
+	uint8_t port;
+	/* With defaults, except the GID index and the MTU. Lower the depths to the peer's. */
+	struct ibal_path path;
+	union cm_address local; /* for connect: the source, or AF_UNSPEC */
+	union cm_address peer;
+	struct cm_data data; /* to send */
+	int timeout_ms;	     /* a hint, or negative: the layer enforces it by hang_up */
+	void *private;
+	/* For the provider: a task's memory must last until teardown, even if connect fails. */
+	struct ibal_task task;
+};
+
+struct cm_provider {
+	size_t (*max_private_data)(const struct adapter *adapter, enum cm_message message);
+
+	/*
+	 * A failure leaves nothing behind. -EADDRNOTAVAIL or -ENODEV: the address is not one of
+	 * this provider's. The IPv6 wildcard takes IPv4 peers too.
+	 */
+	int (*listen)(struct cm_port *port, int backlog);
+	/*
+	 * Takes one peer, without waiting for it to speak. -EAGAIN: there is none. -ECONNABORTED:
+	 * that one came to nothing, so call again. -ENODEV: request->device has gone. After any
+	 * other error, such as -EMFILE, the layer leaves the port alone for a while.
+	 */
+	int (*take)(struct cm_port *port, struct cm_request *request);
+	/* A forked child that holds the descriptors must not keep the port open. */
+	void (*unlisten)(struct cm_port *port);
+
+	/*
+	 * Called straight after take, and again after each -EAGAIN, up to a deadline. 0: the
+	 * request is whole, and the layer stops watching its fd. After an error comes drop.
+	 */
+	int (*read_request)(struct cm_request *request);
+	/* These two free the request. drop is for one that never became whole. */
+	void (*reject)(struct cm_request *request, const struct cm_data *data);
+	void (*drop)(struct cm_request *request);
+
+	/*
+	 * These start a handshake, which goes on in the provider's tasks and ends in
+	 * cm_established() or cm_ended(); either may be called from inside. The
+	 * provider moves the QP to RTS. An error is for local trouble only (no memory or
+	 * descriptor, a source that cannot be bound), and leaves nothing behind and the QP and the
+	 * request as they were. All that a peer or a route can cause goes to cm_ended().
+	 * After 0, the request's private state and fd are the connection's.
+	 */
+	int (*connect)(struct cm_conn *conn);
+	int (*accept)(struct cm_conn *conn, struct cm_request *request);
+	/*
+	 * Once, in any state, when the QP ends or is destroyed, also after cm_ended(), and
+	 * before the layer moves the QP to the error state. With a cause of 0, close in an orderly
+	 * way: sends that have completed must still reach the peer. Otherwise the peer should see
+	 * an error, where the transport can say so.
+	 */
+	void (*hang_up)(struct cm_conn *conn, int cause);
+	/*
+	 * Frees the connection, soon after hang_up; the QP may live on. -EAGAIN: it must linger
+	 * (to write what is left, or for the peer's close), and is called again every few
+	 * milliseconds. No task runs meanwhile, so do that I/O here. Past the layer's deadline
+	 * "force" is set, and only what cannot be cut short may still give -EAGAIN.
+	 */
+	int (*close)(struct cm_conn *conn, bool force);
+};
+
+extern const struct cm_provider ibal__rdmacm_provider;
+extern const struct cm_provider ibal__iwarp_provider;
+
+/* The table that connects an adapter's QPs. -EOPNOTSUPP, with error text, if it is not built. */
+int ibal__cm_provider_for(const struct adapter *adapter, const struct cm_provider **provider);
+/* The name and port of the verbs device that owns a local address. It sets error text. */
+int ibal__cm_device_at(const union cm_address *local, char name[IBAL_DEV_NAME_MAX], uint8_t *port);
+
+static inline void cm_established(struct cm_conn *cm, const union cm_address *local,
+				  const void *data, size_t length)
+{
+	cm->upcalls->established(cm, local, data, length);
+}
+
+static inline void cm_ended(struct cm_conn *cm, const struct cm_end *end)
+{
+	cm->upcalls->ended(cm, end);
+}
+
+static inline int cm_modify_qp(struct cm_conn *cm, const struct ibv_qp_attr *attr, int mask)
+{
+	return cm->upcalls->modify_qp(cm, attr, mask);
+}
+
+#endif

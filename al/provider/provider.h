@@ -1,0 +1,163 @@
+/*
+ * The one way from the verbs objects to a device.
+ *
+ * A provider deals in libibverbs's own structs and keeps its rules, and has no lifetime logic:
+ * the layer above destroys things in the right order, and never while it is using them. Calls
+ * come from any thread, several at once, and return 0 or -errno. A provider sets no error text,
+ * except in open and adopt, and never logs or calls a user from inside a call.
+ *
+ * The data path (post_send, post_recv, post_srq_recv, poll_cq and req_notify_cq) goes through
+ * context->ops, which every provider fills in, with libibverbs's conventions. That saves a second
+ * indirect call for each request.
+ */
+#ifndef AL_PROVIDER_PROVIDER_H
+#define AL_PROVIDER_PROVIDER_H
+
+#include <ibal/class.h>
+#include <ibal/verbs.h>
+
+/* A sender that finds no receive waits 0.64 ms. The kernel's connection manager would say 655. */
+#define QP_MIN_RNR_TIMER 12
+
+/* The opcode of the completion, by that of the request. */
+static const uint8_t wc_opcodes[] = {
+	[IBV_WR_RDMA_WRITE] = IBV_WC_RDMA_WRITE,
+	[IBV_WR_RDMA_WRITE_WITH_IMM] = IBV_WC_RDMA_WRITE,
+	[IBV_WR_SEND] = IBV_WC_SEND,
+	[IBV_WR_SEND_WITH_IMM] = IBV_WC_SEND,
+	[IBV_WR_RDMA_READ] = IBV_WC_RDMA_READ,
+	[IBV_WR_ATOMIC_CMP_AND_SWP] = IBV_WC_COMP_SWAP,
+	[IBV_WR_ATOMIC_FETCH_AND_ADD] = IBV_WC_FETCH_ADD,
+	[IBV_WR_LOCAL_INV] = IBV_WC_LOCAL_INV,
+	[IBV_WR_BIND_MW] = IBV_WC_BIND_MW,
+	[IBV_WR_SEND_WITH_INV] = IBV_WC_SEND,
+};
+
+/* Ways of misbehaving that the layer has to know of in advance. It survives the others unaided. */
+enum adapter_trait {
+	/* A send can complete before an earlier one, so no entry vouches for its elders. */
+	ADAPTER_UNORDERED = 1 << 0,
+	/* A request can be flushed twice, so a CQ needs spare room. */
+	ADAPTER_DOUBLES = 1 << 1,
+	/* IBV_EVENT_QP_LAST_WQE_REACHED never comes, so it is not worth waiting for. */
+	ADAPTER_NO_LAST_WQE = 1 << 2,
+	/* Not a fault: an SRQ hands out its buffers in order, and a QP fills one at a time. */
+	ADAPTER_SRQ_IN_ORDER = 1 << 3,
+	/* It refuses a receive with no SGE, and takes one with an empty SGE. */
+	ADAPTER_NEEDS_SGE = 1 << 4,
+	/* A solicited message raises no event, so every arming must be for all entries. */
+	ADAPTER_NO_SOLICITED = 1 << 5,
+	/* A fence on a read ends the QP. */
+	ADAPTER_NO_FENCED_READ = 1 << 6,
+	/* Posting a send can raise SIGPIPE. */
+	ADAPTER_SIGPIPE = 1 << 7,
+};
+
+struct adapter;
+
+/*
+ * What a provider tells the layer. These only take note and defer the work: they take none but
+ * innermost locks, call no provider and no user, and so are safe from any thread under any of the
+ * provider's locks. The provider sees to it that the destroy of what they name has not returned.
+ */
+struct adapter_upcalls {
+	/* An armed CQ has a new completion. */
+	void (*cq_event)(struct ibv_cq *cq);
+	/* The same for a queued event, which a lost device can leave behind a failed destroy. */
+	void (*queued_cq_event)(struct adapter *adapter, struct ibv_cq *cq);
+	/*
+	 * -ENOENT if the event names a CQ, QP or SRQ that is not ours. IBV_EVENT_DEVICE_FATAL loses
+	 * the device.
+	 */
+	int (*async_event)(struct adapter *adapter, const struct ibv_async_event *event);
+	/* The device has gone. Repeats are harmless. */
+	void (*lost)(struct adapter *adapter);
+};
+
+/* An open device. The layer sets the first three fields, and the provider the rest. */
+struct adapter {
+	const struct provider *provider;
+	const struct adapter_upcalls *upcalls;
+	/*
+	 * The state of the device's object, for ibal_task_init(). Tasks that serve other objects'
+	 * teardown need IBAL_TASK_WHILE_CLOSING. All of them have stopped before close.
+	 */
+	void *object;
+	struct ibv_context *context;
+	void *private;
+	struct ibal_dev_info info;
+	_Atomic unsigned traits; /* enum adapter_trait; read when a QP is created */
+	/* Its GIDs are on no network, so its QPs link only to others of its kind. */
+	bool own_fabric;
+};
+
+struct provider {
+	/* As ibal_dev_list(). */
+	int (*list)(struct ibal_dev_info *list, int room);
+	/* close follows even a failed open or adopt, and frees whatever they had set up. */
+	int (*open)(struct adapter *adapter, const char *name);
+	int (*adopt)(struct adapter *adapter, struct ibv_context *context, bool take_events);
+	int (*close)(struct adapter *adapter);
+
+	int (*query_device)(struct adapter *adapter, struct ibv_device_attr *attr);
+	int (*query_port)(struct adapter *adapter, uint8_t port, struct ibv_port_attr *attr);
+	/* -ENODATA for an empty place in the table. */
+	int (*query_gid)(struct adapter *adapter, uint8_t port, uint8_t index,
+			 struct ibv_gid_entry *entry);
+
+	int (*alloc_pd)(struct adapter *adapter, struct ibv_pd **pd);
+	int (*dealloc_pd)(struct ibv_pd *pd);
+	int (*reg_mr)(struct ibv_pd *pd, void *addr, size_t length, unsigned access,
+		      struct ibv_mr **mr);
+	int (*dereg_mr)(struct ibv_mr *mr);
+
+	/*
+	 * cq_context, srq_context and qp_context are the states of the objects, so a provider can
+	 * hang tasks on them; those have stopped before the destroy. With notify, the CQ may be
+	 * armed. A CQ's size is in (*cq)->cqe.
+	 */
+	int (*create_cq)(struct adapter *adapter, int size, int comp_vector, bool notify,
+			 void *cq_context, struct ibv_cq **cq);
+	int (*resize_cq)(struct ibv_cq *cq, int size);
+	int (*destroy_cq)(struct ibv_cq *cq);
+
+	int (*create_srq)(struct ibv_pd *pd, struct ibv_srq_init_attr *attr, struct ibv_srq **srq);
+	int (*arm_srq)(struct ibv_srq *srq, uint32_t limit);
+	int (*destroy_srq)(struct ibv_srq *srq);
+
+	/* Always RC, with sq_sig_all = 0. The QP starts in RESET. */
+	int (*create_qp)(struct ibv_pd *pd, struct ibv_qp_init_attr *attr, struct ibv_qp **qp);
+	int (*modify_qp)(struct ibv_qp *qp, const struct ibv_qp_attr *attr, int mask);
+	int (*query_qp)(struct ibv_qp *qp, struct ibv_qp_attr *attr);
+	int (*destroy_qp)(struct ibv_qp *qp);
+};
+
+extern const struct provider ibal__ibverbs_provider;
+extern const struct provider ibal__soft_provider;
+
+/* The provider that serves a name: "soft" and "soft:..." are the soft device's. */
+const struct provider *ibal__provider_for(const char *name);
+const struct provider *ibal__provider_of(const struct ibv_context *context);
+int ibal__providers_list(struct ibal_dev_info *list, int room);
+
+static inline void adapter_cq_event(struct adapter *adapter, struct ibv_cq *cq)
+{
+	adapter->upcalls->cq_event(cq);
+}
+
+static inline void adapter_queued_cq_event(struct adapter *adapter, struct ibv_cq *cq)
+{
+	adapter->upcalls->queued_cq_event(adapter, cq);
+}
+
+static inline int adapter_async_event(struct adapter *adapter, const struct ibv_async_event *event)
+{
+	return adapter->upcalls->async_event(adapter, event);
+}
+
+static inline void adapter_lost(struct adapter *adapter)
+{
+	adapter->upcalls->lost(adapter);
+}
+
+#endif

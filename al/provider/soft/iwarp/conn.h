@@ -1,0 +1,186 @@
+/*
+ * A soft QP's connection: iWARP over one TCP socket.
+ *
+ *	port.c		listening, and requests until they are answered
+ *	handshake.c	connecting and accepting
+ *	drive.c		the socket's I/O, the deadlines, and who drives them
+ *	transmit.c	requests and responses into frames
+ *	receive.c	frames into memory and completions
+ *	end.c		Terminate in both directions, and closing
+ *
+ * The QP's lock guards all of it, and is held unless a function says otherwise. Whatever can end
+ * the connection flushes the QP, so look at the phase after calling it.
+ */
+#ifndef AL_PROVIDER_SOFT_IWARP_CONN_H
+#define AL_PROVIDER_SOFT_IWARP_CONN_H
+
+#include "al/provider/cm_provider.h"
+#include "al/provider/soft/iwarp/buffer.h"
+#include "al/provider/soft/iwarp/rdmap.h"
+
+/*
+ * Verbs has 32 bits of immediate data, which fill the first half of an Immediate message. iWARP has
+ * no Send with immediate data, so this second half says that they belong to the Send that follows.
+ */
+#define IWARP_IMMEDIATE_FOR_SEND UINT32_C(0x53454e44)
+
+enum iwarp_phase {
+	IWARP_AWAIT_REPLY, /* TCP may still be connecting */
+	IWARP_AWAIT_RTR,
+	IWARP_AWAIT_FIRST, /* established, but MPA has the responder wait for a frame */
+	IWARP_OPEN,
+	IWARP_ENDED,
+};
+
+/* A Read or an atomic of the peer's that has yet to be answered in full. */
+struct iwarp_response {
+	bool atomic;
+	union {
+		struct rdmap_read read; /* what is left of it */
+		struct rdmap_atomic_response result;
+	};
+};
+
+/* Whose message is partly framed. Peers do not expect two messages to be interleaved. */
+enum iwarp_turn {
+	IWARP_ANYONE,
+	IWARP_REQUESTER,
+	IWARP_RESPONDER,
+};
+
+/* head <= taken <= framed <= tail, as indices of the send queue. */
+struct iwarp_tx {
+	struct iwarp_buffer buffer;
+	struct rdmap_sequence sequence;
+	uint32_t taken;	  /* TCP has the requests before this one */
+	uint32_t framed;  /* the next request to frame */
+	uint32_t offset;  /* and how many of its bytes have been */
+	uint32_t fetches; /* Reads and atomics that are framed and unanswered */
+	uint32_t retired[RDMAP_QUEUE_REQUEST + 1]; /* messages, to tell what a Terminate names */
+	enum iwarp_turn turn;
+	bool responded;	 /* the last message was a response, so a request goes next */
+	bool unfinished; /* there is more to do as soon as the socket is writable */
+	int error;	 /* a send has failed; the connection ends when the input runs out */
+};
+
+struct iwarp_rx {
+	struct iwarp_buffer buffer;
+	struct rdmap_sequence sequence;
+	uint64_t fetched; /* bytes of the oldest Read */
+	uint32_t written; /* bytes of the latest Write, for an Immediate that follows it */
+	bool writing;
+	bool has_immediate; /* for the next Send */
+	__be32 immediate;
+};
+
+/* Ticks of the timer since each direction last got anywhere. */
+struct iwarp_stall {
+	uint8_t tx, rx;
+	bool ticking;
+};
+
+struct iwarp_conn {
+	struct cm_conn *cm;
+	struct soft_qp *qp;
+	int fd;
+	enum iwarp_phase phase;
+	struct mpa_terms terms;
+	unsigned watching;
+	struct iwarp_stall stall;
+	bool unheard; /* nothing has come since the reply */
+	bool fin_sent;
+
+	struct iwarp_tx tx;
+	struct iwarp_rx rx;
+
+	uint32_t response_head, response_tail, response_mask;
+	struct iwarp_response responses[];
+};
+
+/* A request's private state. */
+struct iwarp_request {
+	struct mpa_hello hello;
+	size_t have;
+	uint8_t bytes[MPA_HELLO_MAX];
+};
+
+/* port.c, with no lock. See struct cm_provider. */
+int ibal__iwarp_listen(struct cm_port *port, int backlog);
+int ibal__iwarp_take(struct cm_port *port, struct cm_request *request);
+void ibal__iwarp_unlisten(struct cm_port *port);
+int ibal__iwarp_read_request(struct cm_request *request);
+void ibal__iwarp_reject(struct cm_request *request, const struct cm_data *data);
+void ibal__iwarp_drop(struct cm_request *request);
+
+/* handshake.c */
+void ibal__iwarp_take_reply(struct iwarp_conn *conn);
+/* For the first good frame that reaches a responder. Returns whether that uses the frame up. */
+bool ibal__iwarp_take_first(struct iwarp_conn *conn, const struct rdmap_segment *segment);
+
+/* drive.c */
+extern const struct soft_transport ibal__iwarp_transport;
+ibal_task_fn ibal__iwarp_run;
+/* Writes what can be written, and sees to it that the dispatcher carries on from there. */
+void ibal__iwarp_push(struct iwarp_conn *conn);
+/* The first frame has come, so the peer needs no nudge. A push must follow. */
+void ibal__iwarp_heard(struct iwarp_conn *conn);
+/* Offers the buffer to TCP. Returns whether it is empty, which it also is after an error. */
+bool ibal__iwarp_write(struct iwarp_conn *conn);
+
+/* transmit.c */
+/* Frames as much as is due and fits in the buffer. Returns whether it ran out of room. */
+bool ibal__iwarp_frame(struct iwarp_conn *conn);
+/* Frames an empty Write, which no peer's application sees. */
+void ibal__iwarp_frame_empty(struct iwarp_conn *conn);
+/* Completes the oldest request. */
+void ibal__iwarp_retire(struct iwarp_conn *conn, enum ibv_wc_status status);
+/* Completes the requests that TCP has taken, up to the first that awaits an answer. */
+void ibal__iwarp_retire_taken(struct iwarp_conn *conn);
+
+/* receive.c */
+/* Acts on the whole frames in the buffer. */
+void ibal__iwarp_deliver(struct iwarp_conn *conn);
+/* Checks the target of a Read Request or an atomic. */
+enum iwarp_fault ibal__iwarp_reach(const struct iwarp_conn *conn, uint32_t stag, uint64_t offset,
+				   uint32_t length, unsigned access, void **memory);
+
+/* end.c. The first six end a connection that has not ended. */
+/* In an orderly way, after what has been framed. */
+void ibal__iwarp_finish(struct iwarp_conn *conn, const struct cm_end *end);
+void ibal__iwarp_abort(struct iwarp_conn *conn, int cause, const char *why);
+/* The socket has given this error, or 0 for the peer's FIN. */
+void ibal__iwarp_lost(struct iwarp_conn *conn, int err);
+/* Tells the peer why. culprit is the frame that is to blame, or NULL. */
+void ibal__iwarp_terminate(struct iwarp_conn *conn, int cause, enum iwarp_fault fault,
+			   const uint8_t *culprit);
+void ibal__iwarp_terminated(struct iwarp_conn *conn, const struct rdmap_terminate *terminate);
+/* Fails a request for a local reason. Those before it that are not complete count as flushed. */
+void ibal__iwarp_fail_request(struct iwarp_conn *conn, uint32_t index, enum ibv_wc_status status);
+/* The transport's hook, and with no lock the provider's. */
+void ibal__iwarp_shutdown(struct soft_qp *qp);
+void ibal__iwarp_hang_up(struct cm_conn *cm, int cause);
+int ibal__iwarp_close(struct cm_conn *cm, bool force);
+
+/* A Read's own name for its buffers, so that no key leaves the host. Never 0. */
+static inline uint32_t iwarp_sink_stag(uint32_t index)
+{
+	return index << 8 | 1;
+}
+
+/* How many messages a request puts on an untagged queue. */
+static inline uint32_t iwarp_messages(enum ibv_wr_opcode opcode, enum rdmap_queue queue)
+{
+	if (queue == RDMAP_QUEUE_REQUEST)
+		return soft_fetches(opcode);
+	if (opcode == IBV_WR_SEND_WITH_IMM)
+		return 2;
+	return opcode == IBV_WR_SEND || opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+}
+
+/* Where the next frame is to be built. */
+static inline uint8_t *iwarp_tx_end(const struct iwarp_conn *conn)
+{
+	return conn->tx.buffer.block + conn->tx.buffer.end;
+}
+
+#endif

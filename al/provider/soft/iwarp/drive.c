@@ -1,0 +1,231 @@
+/*
+ * Moving bytes between the buffers and the socket. The dispatcher, a post and a poll all do it, a
+ * bounded amount at a time; the watch is level-triggered, so what one leaves the dispatcher finds.
+ */
+#include <string.h>
+#include <sys/epoll.h>
+
+#include "al/provider/soft/iwarp/conn.h"
+#include "al/provider/soft/iwarp/tcp.h"
+
+#define WRITES_PER_TURN 4
+/* A stall is timed in ticks, so that the data path neither reads the clock nor moves a timer. */
+#define TICKS_PER_STALL 4
+#define NUDGE_MS 250
+
+bool ibal__iwarp_write(struct iwarp_conn *conn)
+{
+	struct iwarp_tx *tx = &conn->tx;
+	ssize_t sent = tx->error;
+
+	if (likely(!sent))
+		sent = tcp_send(conn->fd, tx->buffer.block + tx->buffer.start,
+				iwarp_buffer_count(&tx->buffer));
+	if (sent == -EAGAIN)
+		return false;
+	if (unlikely(sent < 0)) {
+		/* The input may still hold data, and a Terminate that gives the reason. */
+		tx->error = (int)sent;
+	} else {
+		conn->stall.tx = 0;
+		tx->buffer.start += (size_t)sent;
+		if (iwarp_buffer_count(&tx->buffer))
+			return false;
+		tx->taken = tx->framed;
+	}
+	ibal__iwarp_buffer_return(&tx->buffer, conn->qp->dev);
+	return true;
+}
+
+static void transmit(struct iwarp_conn *conn)
+{
+	struct iwarp_tx *tx = &conn->tx;
+
+	tx->unfinished = false;
+	for (int i = 0; i < WRITES_PER_TURN && !tx->error; i++) {
+		bool more = ibal__iwarp_frame(conn);
+
+		if (conn->phase == IWARP_ENDED || !iwarp_buffer_count(&tx->buffer))
+			return;
+		if (!ibal__iwarp_write(conn))
+			break;
+		ibal__iwarp_retire_taken(conn);
+		/* A request that cannot be sent waits for those before it, and then fails. */
+		if (!more && !tx->error && tx->framed == conn->qp->sq.tail)
+			return;
+	}
+	/* Also after an error, since one of the sender's own need not make the socket readable. */
+	tx->unfinished = true;
+}
+
+static void make_room(struct iwarp_buffer *buffer)
+{
+	size_t count = iwarp_buffer_count(buffer);
+
+	if (buffer->start + MPA_FRAME_MAX <= IWARP_BUFFER_SIZE)
+		return;
+	memmove(buffer->block, buffer->block + buffer->start, count);
+	buffer->start = 0;
+	buffer->end = count;
+}
+
+static void receive(struct iwarp_conn *conn)
+{
+	struct iwarp_buffer *buffer = &conn->rx.buffer;
+	ssize_t got;
+
+	if (unlikely(!ibal__iwarp_buffer_borrow(buffer, conn->qp->dev))) {
+		ibal__iwarp_lost(conn, -ENOMEM);
+		return;
+	}
+	make_room(buffer);
+	got = tcp_recv(conn->fd, buffer->block + buffer->end, IWARP_BUFFER_SIZE - buffer->end);
+	if (got > 0) {
+		buffer->end += (size_t)got;
+		if (unlikely(conn->phase == IWARP_AWAIT_REPLY))
+			ibal__iwarp_take_reply(conn);
+		if (likely(conn->phase != IWARP_AWAIT_REPLY))
+			ibal__iwarp_deliver(conn);
+	} else if (unlikely(conn->tx.error)) {
+		/* A socket reports an error once, and a send has had it. */
+		ibal__iwarp_lost(conn, conn->tx.error);
+	} else if (got != -EAGAIN) {
+		ibal__iwarp_lost(conn, (int)got);
+	}
+	if (!iwarp_buffer_count(buffer) || conn->phase == IWARP_ENDED)
+		ibal__iwarp_buffer_return(buffer, conn->qp->dev);
+}
+
+/* An unfinished Send holds a receive, which on an SRQ is lost to every other connection. */
+static bool is_amid_message(const struct iwarp_conn *conn)
+{
+	return conn->qp->taken || conn->rx.writing || conn->rx.has_immediate;
+}
+
+/* Whether the peer owes bytes. The handshake has a deadline of its own. */
+static bool awaits_input(const struct iwarp_conn *conn)
+{
+	if (conn->phase == IWARP_AWAIT_REPLY)
+		return false;
+	return iwarp_buffer_count(&conn->rx.buffer) || conn->tx.fetches || is_amid_message(conn) ||
+	       (conn->phase == IWARP_AWAIT_FIRST && soft_ring_count(&conn->qp->sq));
+}
+
+static bool awaits_room(const struct iwarp_conn *conn)
+{
+	return conn->phase != IWARP_AWAIT_REPLY && conn->tx.unfinished;
+}
+
+static void start_ticking(struct iwarp_conn *conn)
+{
+	uint64_t stall_ms = conn->qp->dev->config.stall_ms;
+	int delay_ms = (int)((stall_ms + TICKS_PER_STALL - 1) / TICKS_PER_STALL);
+
+	if (conn->unheard && (!delay_ms || delay_ms > NUDGE_MS))
+		delay_ms = NUDGE_MS;
+	if (!delay_ms)
+		return;
+	conn->stall.ticking = true;
+	ibal_task_set_timer(&conn->cm->task, delay_ms);
+}
+
+static void arrange_next_turn(struct iwarp_conn *conn)
+{
+	unsigned wanted = IBAL_TASK_READABLE | (conn->tx.unfinished ? IBAL_TASK_WRITABLE : 0);
+	int err;
+
+	if (!conn->stall.ticking && (awaits_input(conn) || awaits_room(conn) || conn->unheard))
+		start_ticking(conn);
+	if (likely(wanted == conn->watching))
+		return;
+	conn->watching = wanted;
+	ibal__soft_qp_await(conn->qp, conn->fd, conn->tx.unfinished ? EPOLLIN | EPOLLOUT : EPOLLIN);
+	err = ibal_task_watch(&conn->cm->task, conn->fd, wanted);
+	if (err)
+		ibal__iwarp_lost(conn, err);
+}
+
+void ibal__iwarp_push(struct iwarp_conn *conn)
+{
+	if (conn->phase != IWARP_ENDED)
+		transmit(conn);
+	if (unlikely(conn->qp->doomed))
+		ibal__soft_qp_fail(conn->qp);
+	if (conn->phase != IWARP_ENDED)
+		arrange_next_turn(conn);
+}
+
+/*
+ * siw sends its reply before it listens for frames, and overlooks any that come in between until
+ * more bytes follow. So a peer that has been silent since its reply gets some that mean nothing.
+ */
+static void nudge(struct iwarp_conn *conn)
+{
+	conn->unheard = false;
+	if (!iwarp_buffer_count(&conn->tx.buffer) && conn->tx.turn == IWARP_ANYONE)
+		ibal__iwarp_frame_empty(conn);
+}
+
+void ibal__iwarp_heard(struct iwarp_conn *conn)
+{
+	conn->unheard = false;
+	conn->stall.ticking = false;
+	ibal_task_set_timer(&conn->cm->task, -1);
+}
+
+static void tick(struct iwarp_conn *conn)
+{
+	struct iwarp_stall *stall = &conn->stall;
+
+	stall->ticking = false;
+	if (conn->unheard) {
+		nudge(conn);
+		return;
+	}
+	if (!conn->qp->dev->config.stall_ms)
+		return;
+	stall->tx = awaits_room(conn) ? stall->tx + 1 : 0;
+	stall->rx = awaits_input(conn) ? stall->rx + 1 : 0;
+	if (stall->tx > TICKS_PER_STALL)
+		ibal__iwarp_abort(conn, -ETIMEDOUT, "the peer has stopped reading");
+	else if (stall->rx > TICKS_PER_STALL)
+		ibal__iwarp_abort(conn, -ETIMEDOUT,
+				  iwarp_buffer_count(&conn->rx.buffer)
+					  ? "the rest of a frame never came"
+					  : "the peer owes a frame, and is silent");
+}
+
+void ibal__iwarp_run(void *arg, unsigned reasons)
+{
+	struct iwarp_conn *conn = arg;
+
+	soft_qp_lock(conn->qp);
+	if (conn->phase != IWARP_ENDED && ((reasons & IBAL_TASK_READABLE) || conn->tx.error))
+		receive(conn);
+	if (conn->phase != IWARP_ENDED && (reasons & IBAL_TASK_TIMER))
+		tick(conn);
+	ibal__iwarp_push(conn);
+	soft_qp_unlock(conn->qp);
+}
+
+static void kick(struct soft_qp *qp)
+{
+	ibal__iwarp_push(qp->transport_state);
+}
+
+static void progress(struct soft_qp *qp)
+{
+	struct iwarp_conn *conn = qp->transport_state;
+
+	/* Until its first push, the connection is still being set up by another thread. */
+	if (conn->phase == IWARP_ENDED || !conn->watching)
+		return;
+	receive(conn);
+	ibal__iwarp_push(conn);
+}
+
+const struct soft_transport ibal__iwarp_transport = {
+	.kick = kick,
+	.progress = progress,
+	.shutdown = ibal__iwarp_shutdown,
+};

@@ -1,0 +1,121 @@
+/*
+ * A node is the context of one object, and the harness's own account of its life. It is poisoned
+ * and freed in on_destroyed, so a late callback fails a check here, or a sanitizer's.
+ */
+#ifndef STRESS_NODE_H
+#define STRESS_NODE_H
+
+#include "tools/stress/stress.h"
+
+#define MAX_SEATS 32
+#define MAX_NEEDS 5
+
+struct node;
+
+/* A kind of object, with a board of seats where any thread finds handles of that kind. */
+struct kind {
+	const char *name;
+	size_t size;	/* of a struct that starts with its node */
+	unsigned seats; /* at most MAX_SEATS */
+	unsigned limit; /* roughly how many may exist, closing ones too */
+	/* Optional: last checks and frees, in on_destroyed or after a failed creation. */
+	void (*finish)(struct node *node);
+
+	atomic_uint population, makers;
+	_Atomic ibal_obj_t board[MAX_SEATS];
+};
+
+struct node {
+	/* Creating calls store the handle here, which callbacks may rely on. */
+	union {
+		ibal_obj_t obj;
+		ibal_t al;
+		ibal_dev_t dev;
+		ibal_pd_t pd;
+		ibal_mr_t mr;
+		ibal_cq_t cq;
+		ibal_srq_t srq;
+		ibal_qp_t qp;
+		ibal_listener_t listener;
+		ibal_stream_t stream;
+	} handle;
+	uint64_t magic;
+	struct kind *kind;
+	struct node *parents[MAX_NEEDS];
+	unsigned parent_count;
+	struct node *_Atomic kept; /* a reference that on_closing lets go of */
+	atomic_uint owners;	   /* of this memory: the library and, briefly, the creator */
+	atomic_uint references, pins, callbacks, dependents, destroy_wins;
+	atomic_uint destroyer; /* a thread that has seen ibal_destroy() return */
+	atomic_bool closing, in_teardown_callback;
+};
+
+/*
+ * Creation: node_new(), node_needs() for each parent, the library's call, then node_born() with
+ * its result. node_needs() gives NULL if the parent has gone; end with node_abandon() then. If
+ * node_born() is true the caller has a reference, and if not the node is out of bounds.
+ */
+void *node_new(struct kind *kind, struct ibal_obj_attr *attr);
+void *node_needs(struct node *node, ibal_obj_t parent);
+void node_abandon(struct node *node);
+bool node_born(struct node *node, int result, const char *call);
+
+/* A reference. NULL if the object is closing, or obj is 0. */
+void *node_get(ibal_obj_t obj);
+void node_put(struct node *node);
+/* Has a held node keep a reference to obj until its on_closing. False if either is closing. */
+bool node_keep(struct node *node, ibal_obj_t obj);
+/* Lets go of that early. */
+void node_drop_kept(struct node *node);
+/* Calls use() under a pin or a reference, chosen at random. False if that was refused. */
+bool node_with(ibal_obj_t obj, void (*use)(struct node *node));
+bool node_with_pin(ibal_obj_t obj, void (*use)(struct node *node));
+
+/* Brackets a callback that receives a handle. */
+void *callback_enter(void *context, ibal_obj_t obj);
+void callback_leave(struct node *node);
+/* Brackets on_reclaim of an object that must be closing. */
+void *teardown_enter(void *context);
+void teardown_leave(struct node *node);
+/* Brackets a callback that gets the context of an object and the handle of a dependent. */
+void *context_enter(void *context);
+void context_leave(struct node *node);
+/* For any other callback. */
+void *node_check(void *context);
+/* In no callback and under no pin, so waiting is legal. */
+bool at_top_level(void);
+
+/* Destroys an object that the caller holds, and checks what must hold afterwards. */
+void node_destroy(struct node *node);
+/* The same for something that it depends on, at any distance, short of the device. */
+void node_destroy_ancestor(struct node *node);
+void nodes_check_none_left(void);
+
+/* ---- board.c ---- */
+
+/* Seats a held node, destroying another if the board is full. */
+void board_add(struct node *node);
+void board_remove(struct kind *kind, ibal_obj_t obj);
+ibal_obj_t board_pick(struct kind *kind); /* or 0 */
+/* node_with() on a random one. */
+void board_with(struct kind *kind, void (*use)(struct node *node));
+/* True if more of the kind may be made. */
+bool kind_has_room(struct kind *kind);
+/* The same, and there is a free seat. */
+bool board_has_room(struct kind *kind);
+/* The same for few threads at a time, so that a crowd cannot overshoot the limit. */
+bool board_reserve(struct kind *kind);
+void board_unreserve(struct kind *kind);
+
+/* ---- meddle.c ---- */
+
+/* Does something awkward, now and then, from inside a callback. */
+void meddle(void);
+/* Destroys a handle that the caller does not hold, and may wait for it. */
+void destroy_handle(ibal_obj_t obj);
+void remember_dead(ibal_obj_t obj);
+/* Actions for any scenario. */
+void try_a_dead_handle(void);
+void dump_the_tree(void);
+
+#endif
