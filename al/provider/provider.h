@@ -51,6 +51,14 @@ enum adapter_trait {
 	ADAPTER_NO_FENCED_READ = 1 << 6,
 	/* Posting a send can raise SIGPIPE. */
 	ADAPTER_SIGPIPE = 1 << 7,
+	/* IBV_WR_SEND_WITH_INV takes its key from wr.rdma.rkey, and ends the QP if it is inline. */
+	ADAPTER_INV_KEY_IN_RKEY = 1 << 8,
+	/* Once the peer has closed, it refuses a post with EINVAL. */
+	ADAPTER_EINVAL_WHEN_CLOSED = 1 << 9,
+	/* A poll can return fewer completions than there are, so only 0 means an empty CQ. */
+	ADAPTER_SHORT_POLLS = 1 << 10,
+	/* Destroying a QP is not safe while another thread polls one of its CQs. */
+	ADAPTER_DESTROY_EXCLUDES_POLL = 1 << 11,
 };
 
 struct adapter;

@@ -133,6 +133,8 @@ struct ibal_cq_attr {
 	/* IBAL_CQ_POLL: once for each arming. Entries polled in it keep their QPs whole. */
 	void (*on_notify)(ibal_cq_t cq, void *context);
 	ibal_event_fn *on_event;
+	/* You promise that one thread at a time processes the CQ and posts to its QPs. */
+	bool single_threaded;
 };
 
 IBAL_MUST_CHECK int ibal_cq_create(ibal_dev_t dev, const struct ibal_cq_attr *attr, ibal_cq_t *cq);
@@ -187,6 +189,7 @@ struct ibal_srq_info {
 	ibal_pd_t pd;
 	struct ibv_srq_attr cap; /* as enforced */
 	uint32_t outstanding;	 /* buffers posted that have not come back */
+	uint32_t in_doubt;	 /* of those, how many a destroyed QP may have taken with it */
 };
 IBAL_MUST_CHECK int ibal_srq_get_info(ibal_srq_t srq, struct ibal_srq_info *info);
 
@@ -225,6 +228,8 @@ struct ibal_qp_attr {
 	void (*on_completion)(ibal_qp_t qp, const struct ibv_wc *wc, int count, void *context);
 	ibal_reclaim_fn *on_reclaim;
 	ibal_event_fn *on_event; /* runs as one of the receive CQ's handlers */
+	/* Under selective_signaling, the library signals every Nth send; 0: the last of a post. */
+	uint32_t signal_every;
 };
 
 /* A new QP is in INIT, and accepts receives. */
