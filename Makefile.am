@@ -6,7 +6,8 @@ AM_MAKEFLAGS = --no-print-directory
 
 AM_CPPFLAGS = -D_GNU_SOURCE -include config.h -I$(srcdir) -I$(srcdir)/include \
 	$(IBVERBS_CFLAGS) $(RDMACM_CFLAGS)
-AM_CFLAGS = -std=gnu11 -pthread -fPIC -fvisibility=hidden -Wall -Wextra $(SANITIZER_FLAGS)
+# -fexceptions makes ON_EXIT() work when a callback throws.
+AM_CFLAGS = -std=gnu11 -pthread -fPIC -fvisibility=hidden -fexceptions -Wall -Wextra $(SANITIZER_FLAGS)
 AM_CXXFLAGS = -std=gnu++17 -pthread -Wall -Wextra $(SANITIZER_FLAGS)
 LDADD = libibal.a $(RDMACM_LIBS) $(IBVERBS_LIBS)
 

@@ -17,6 +17,14 @@
 #define COLD __attribute__((cold, noinline))
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 
+/*
+ * Calls fn with the variable's address when its scope ends, also when a C++ exception from a
+ * callback unwinds it. The unwinder's two symbols are weak, so that a C program needs no libgcc_s:
+ * a program that can throw has them already.
+ */
+#define ON_EXIT(fn) __attribute__((cleanup(fn)))
+__asm__(".weak __gcc_personality_v0, _Unwind_Resume");
+
 #define CACHE_LINE 64
 #define NS_PER_MS UINT64_C(1000000)
 #define NS_PER_S UINT64_C(1000000000)

@@ -5,7 +5,8 @@
  *  - gate.h has ibal_pin_as(), ibal_callback_begin() and ibal_unpin() as inline functions, for the
  *    data path;
  *  - error.h has the error messages that many calls share;
- *  - an instance's class lets a call check that a handle is an ibal_t.
+ *  - an instance's class lets a call check that a handle is an ibal_t;
+ *  - the gate's asymmetric fence serves a class's own handshakes too.
  */
 #ifndef AL_CORE_CLASS_EXT_H
 #define AL_CORE_CLASS_EXT_H
@@ -16,5 +17,17 @@
 #include "al/core/gate.h"
 
 extern const struct ibal_class ibal__instance_class;
+
+/*
+ * Whether the frequent side of a handshake may use only a compiler barrier. If not, it must use a
+ * real fence. The answer is fixed when the object's instance is opened.
+ */
+bool ibal__fences_are_asymmetric(const void *state);
+/*
+ * The rare side. After 0, every thread that has ever pinned an object has executed a full fence
+ * since the call began, or else uses real fences. It gives -errno only if the process can have no
+ * barrier at all. Any thread may call it, under any lock but the core's.
+ */
+int ibal__fence_all_threads(const void *state);
 
 #endif

@@ -257,3 +257,16 @@ int ibal_get_counters(ibal_t al, struct ibal_counters *counters)
 	ibal__instance_leave(instance);
 	return 0;
 }
+
+bool ibal__fences_are_asymmetric(const void *state)
+{
+	return !object_of(state)->instance->counted_pins;
+}
+
+int ibal__fence_all_threads(const void *state)
+{
+	int result = ibal__fences_are_asymmetric(state) ? ibal__records_fence() : 0;
+
+	atomic_thread_fence(memory_order_seq_cst);
+	return result < 0 ? result : 0;
+}

@@ -20,6 +20,9 @@
 #include <ibal/version.h>
 
 #ifdef __cplusplus
+/* Links what lets the library clean up as an exception passes, even under -static-libgcc. */
+__asm__(".globl __gcc_personality_v0");
+
 extern "C" {
 #endif
 
