@@ -92,12 +92,12 @@ void ibal__wq_void(struct wq *wq)
 }
 
 /*
- * Where requests finish in order, an entry also speaks for its elders that have had none. Sends
- * before one that the device tried have succeeded. Of any others we know only that they are over.
+ * Where requests finish in order, a completion also ends the earlier requests that have had none.
+ * Only a send's success proves that they succeeded: an error can cut an earlier read short.
  */
 static void finish_elders(struct wq *wq, uint64_t seq, enum ibv_wc_status status)
 {
-	if (wq->is_send && status != IBV_WC_WR_FLUSH_ERR) {
+	if (wq->is_send && status == IBV_WC_SUCCESS) {
 		for (; wq->done != seq; wq->done++)
 			wq->early -= (wq_record(wq, wq->done)->flags & RECORD_EARLY) != 0;
 		return;

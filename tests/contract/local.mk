@@ -13,6 +13,7 @@ contract_sources += tests/contract/opcodes.c
 contract_sources += tests/contract/posting.c
 contract_sources += tests/contract/process.c
 contract_sources += tests/contract/srq.c
+contract_sources += tests/contract/success.c
 contract_sources += tests/contract/teardown.c
 contract_sources += tests/contract/threads.c
 contract_sources += tests/contract/pool.c

@@ -276,7 +276,7 @@ TEST(a_long_chain_gets_its_room_from_behind_an_unsignaled_tail)
 	rig_close(rig);
 }
 
-TEST(an_unsignaled_send_that_fails_is_reported_and_its_elders_are_not)
+TEST(an_unsignaled_send_that_fails_is_reported_and_an_earlier_success_is_not)
 {
 	struct rig *rig = rig_open(NULL);
 	struct pair pair = rig_pair(rig, &(struct ibal_qp_attr){ .selective_signaling = true });

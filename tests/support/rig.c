@@ -161,7 +161,7 @@ __attribute__((constructor)) static void load_drivers(void)
 		(void)!ibal_dev_list(NULL, 0);
 }
 
-static void open_device(struct rig *rig)
+static void open_device(struct rig *rig, const char *name)
 {
 	const char *join = getenv("IBAL_TEST_JOIN");
 	struct ibal_dev_attr attr = { .on_event = rig_on_event };
@@ -169,7 +169,7 @@ static void open_device(struct rig *rig)
 	struct ibal_soft_info soft;
 
 	rig->dev_watch = rig_watch(rig, sizeof(struct watch), &attr.obj);
-	require_ok(ibal_dev_open(rig->al, rig_device_name(), &attr, &rig->dev));
+	require_ok(ibal_dev_open(rig->al, name, &attr, &rig->dev));
 	rig->dev_watch->obj = rig->dev.obj;
 	require_ok(ibal_dev_get_info(rig->dev, &rig->info));
 	require_ok(ibal_dev_query(rig->dev, &rig->limits));
@@ -185,7 +185,7 @@ static void open_device(struct rig *rig)
 	rig->pd_watch->obj = rig->pd.obj;
 }
 
-struct rig *rig_open(const struct ibal_attr *attr)
+struct rig *rig_open_device(const char *name, const struct ibal_attr *attr)
 {
 	struct ibal_attr own = attr ? *attr : (struct ibal_attr){ 0 };
 	struct rig *rig = calloc(1, sizeof(*rig));
@@ -207,10 +207,15 @@ struct rig *rig_open(const struct ibal_attr *attr)
 	rig->next = rigs;
 	rigs = rig;
 
-	open_device(rig);
+	open_device(rig, name);
 	rig->queue = rig_cq(rig, NULL);
 	rig->mem = rig_buffer(rig, RIG_MEM_SIZE);
 	return rig;
+}
+
+struct rig *rig_open(const struct ibal_attr *attr)
+{
+	return rig_open_device(rig_device_name(), attr);
 }
 
 void rig_close(struct rig *rig)

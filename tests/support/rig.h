@@ -146,6 +146,8 @@ struct rig {
 
 /* Several rigs may be open at once. Closing the last checks that no descriptor is left. */
 struct rig *rig_open(const struct ibal_attr *attr);
+/* For a test of one particular device, whatever IBAL_DEVICE says. */
+struct rig *rig_open_device(const char *name, const struct ibal_attr *attr);
 void rig_close(struct rig *rig);
 const char *rig_device_name(void);
 /* Whether a send that finds no receive waits for one. On iWARP it ends the connection. */
