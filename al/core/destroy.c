@@ -59,16 +59,6 @@ void ibal__object_close(struct object *object)
 	cascade(object->instance, &marked);
 }
 
-void ibal__object_kick(struct object *object)
-{
-	/* A busy object's thread looks again, under the mutex, before it leaves the object. */
-	if (object->step <= STEP_LIVE || object->step == STEP_DEAD || object->busy ||
-	    list_linked(&object->queue))
-		return;
-	list_append(&object->instance->ready, &object->queue);
-	ibal__dispatch_wake(object->instance);
-}
-
 /* Each step below returns whether the object got past it. */
 
 static bool pass_pins(struct object *object)
@@ -268,17 +258,6 @@ void ibal_obj_abort(void *state)
 	instance_unlock(instance);
 	ibal__frame_pop(&frame);
 	ibal_set_error(0, "%s", error);
-}
-
-COLD void ibal__wake(ibal_obj_t handle)
-{
-	struct object *object = ibal__object_enter(handle);
-
-	if (!object)
-		return;
-	if (object->step <= STEP_HOLDERS)
-		ibal__object_kick(object);
-	ibal__instance_leave(object->instance);
 }
 
 int ibal_obj_wait(void *state, int delay_ms, const char *what)

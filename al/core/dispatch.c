@@ -12,47 +12,6 @@
 #define OBJECTS_PER_PASS 256
 #define FENCE_RETRY_MS 1000
 
-static _Thread_local struct callback_frame *innermost;
-
-void ibal__frame_push(struct callback_frame *frame, const struct instance *instance, bool in_pass)
-{
-	*frame = (struct callback_frame){ innermost, instance, in_pass };
-	innermost = frame;
-}
-
-void ibal__frame_pop(const struct callback_frame *frame)
-{
-	innermost = frame->outer;
-}
-
-bool ibal__in_any_callback(void)
-{
-	return innermost != NULL;
-}
-
-static bool called_from(const struct instance *instance)
-{
-	for (const struct callback_frame *frame = innermost; frame; frame = frame->outer) {
-		if (frame->instance == instance)
-			return true;
-	}
-	return false;
-}
-
-/* If not, the flag and the alarm can wait until a leader is about to sleep. */
-static bool poller_is_heeded(const struct instance *instance)
-{
-	return instance->polling || instance->fd_is_out;
-}
-
-/* Its system calls can also wait for the end of this thread's pass, and often prove needless. */
-static bool poller_can_wait(const struct instance *instance)
-{
-	return !poller_is_heeded(instance) ||
-	       (!instance->polling && innermost && innermost->instance == instance &&
-		innermost->in_pass);
-}
-
 static bool fence_is_due(const struct instance *instance)
 {
 	return !list_empty(&instance->unfenced) &&
@@ -62,47 +21,6 @@ static bool fence_is_due(const struct instance *instance)
 static bool has_work(const struct instance *instance)
 {
 	return instance->due_count || !list_empty(&instance->ready) || fence_is_due(instance);
-}
-
-static void set_alarm(struct instance *instance)
-{
-	uint64_t alarm = instance->timers.top ? instance->timers.top->key : NEVER;
-
-	if (instance->fence_retry && instance->fence_retry < alarm)
-		alarm = instance->fence_retry;
-	ibal__poller_set_alarm(&instance->poller, alarm);
-}
-
-void ibal__dispatch_wake(struct instance *instance)
-{
-	if (instance->followers)
-		pthread_cond_signal(&instance->turn);
-	else if (!poller_can_wait(instance))
-		ibal__poller_set_flag(&instance->poller, true);
-}
-
-void ibal__dispatch_retime(struct instance *instance)
-{
-	if (!poller_can_wait(instance))
-		set_alarm(instance);
-}
-
-void ibal__dispatch_wake_all(struct instance *instance)
-{
-	pthread_cond_broadcast(&instance->gone);
-	pthread_cond_broadcast(&instance->turn);
-	if (instance->polling)
-		ibal__poller_set_flag(&instance->poller, true);
-}
-
-void ibal__instance_sleep(struct instance *instance, pthread_cond_t *cond, uint64_t deadline)
-{
-	struct timespec until = clock_timespec(deadline);
-
-	if (deadline == NEVER)
-		pthread_cond_wait(cond, &instance->mutex);
-	else
-		pthread_cond_timedwait(cond, &instance->mutex, &until);
 }
 
 /* Returns false if a signal cut the sleep short. */
@@ -115,7 +33,7 @@ static bool lead(struct instance *instance, int timeout_ms)
 		return true;
 	if (timeout_ms) {
 		/* These may have been put off. */
-		set_alarm(instance);
+		ibal__dispatch_set_alarm(instance);
 		ibal__poller_set_flag(&instance->poller, false);
 	}
 	instance->polling = true;
@@ -210,7 +128,7 @@ static void update_poller(struct instance *instance)
 {
 	bool more_work = has_work(instance);
 
-	set_alarm(instance);
+	ibal__dispatch_set_alarm(instance);
 	/* A flag that was raised to wake the leader is for the leader to lower. */
 	if (more_work || !instance->polling)
 		ibal__poller_set_flag(&instance->poller, more_work);
@@ -245,34 +163,4 @@ int ibal__dispatch_pass(struct instance *instance, uint64_t deadline)
 	if (--instance->dispatching == 0 && instance->phase != INSTANCE_OPEN)
 		pthread_cond_broadcast(&instance->gone);
 	return interrupted && !done ? -EINTR : done;
-}
-
-static int progress(struct instance *instance, int timeout_ms)
-{
-	uint64_t deadline = timeout_ms ? clock_after(timeout_ms) : 0;
-	int done;
-
-	if (called_from(instance))
-		return ibal_set_error(
-			-EDEADLK,
-			"cannot call ibal_progress from a callback of the same instance: return first");
-	/* Once the instance has finished, nothing could end a sleep. */
-	while (instance->phase == INSTANCE_OPEN) {
-		done = ibal__dispatch_pass(instance, deadline);
-		if (done || !deadline || clock_now() >= deadline)
-			return done > 0 ? done : 0;
-	}
-	return ibal_set_error(-ESTALE, "the instance is destroyed: end it with ibal_close");
-}
-
-int ibal_progress(ibal_t al, int timeout_ms)
-{
-	struct instance *instance;
-	int result = ibal__instance_enter(al, &instance);
-
-	if (result)
-		return result;
-	result = progress(instance, timeout_ms);
-	ibal__instance_leave(instance);
-	return result;
 }

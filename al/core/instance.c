@@ -1,4 +1,4 @@
-/* Opening an instance, finding it from a handle, and ending it. */
+/* Opening an instance, driving it, and ending it. */
 #include "al/core/instance.h"
 
 #include <stdlib.h>
@@ -11,49 +11,6 @@
 
 const struct ibal_class ibal__instance_class = { .name = "instance" };
 
-struct object *ibal__object_find(const struct instance *instance, ibal_obj_t handle)
-{
-	const struct slot *slot = slot_of(handle);
-
-	/* No slot joins or leaves this instance while we hold its mutex. */
-	if (!slot || load_relaxed(&slot->instance) != instance || !slot_state(slot, handle))
-		return NULL;
-	return object_of(slot->state);
-}
-
-/* The caller sees to it that the slot is not freed meanwhile. */
-static struct instance *keep(const struct slot *slot)
-{
-	struct instance *instance = load_relaxed(&slot->instance);
-
-	atomic_fetch_add(&instance->keep, 1);
-	return instance;
-}
-
-static struct object *enter_kept(struct instance *instance, ibal_obj_t handle)
-{
-	struct object *object;
-
-	instance_lock(instance);
-	object = ibal__object_find(instance, handle);
-	if (!object)
-		ibal__instance_leave(instance);
-	return object;
-}
-
-struct object *ibal__object_enter(ibal_obj_t handle)
-{
-	const struct slot *slot = slot_of(handle);
-	struct instance *instance;
-
-	if (!slot || !slot_state(slot, handle))
-		return NULL;
-	ibal__slots_lock();
-	instance = slot_state(slot, handle) ? keep(slot) : NULL;
-	ibal__slots_unlock();
-	return instance ? enter_kept(instance, handle) : NULL;
-}
-
 /* A pin in place of the table's lock, on which every instance's ibal_progress() would meet. */
 static struct object *enter_unshared(ibal_obj_t handle)
 {
@@ -62,12 +19,12 @@ static struct object *enter_unshared(ibal_obj_t handle)
 
 	if (gate_pin(handle, PIN_CALLBACK, &slot))
 		return ibal__object_enter(handle);
-	instance = keep(slot);
+	instance = ibal__instance_keep(slot);
 	gate_unpin(handle);
-	return enter_kept(instance, handle);
+	return ibal__object_enter_kept(instance, handle);
 }
 
-int ibal__instance_enter(ibal_t al, struct instance **instance)
+static int enter_instance(ibal_t al, struct instance **instance)
 {
 	struct object *object = enter_unshared(al.obj);
 	int err;
@@ -80,17 +37,6 @@ int ibal__instance_enter(ibal_t al, struct instance **instance)
 	err = ibal__fail_class(object_state(object), &ibal__instance_class);
 	ibal__instance_leave(object->instance);
 	return err;
-}
-
-void ibal__instance_leave(struct instance *instance)
-{
-	instance_unlock(instance);
-	if (atomic_fetch_sub(&instance->keep, 1) != 1)
-		return;
-	pthread_cond_destroy(&instance->gone);
-	pthread_cond_destroy(&instance->turn);
-	pthread_mutex_destroy(&instance->mutex);
-	free(instance);
 }
 
 void ibal__instance_reap(struct instance *instance)
@@ -231,10 +177,40 @@ int ibal_open(const struct ibal_attr *attr, ibal_t *al)
 	return err;
 }
 
+static int progress(struct instance *instance, int timeout_ms)
+{
+	uint64_t deadline = timeout_ms ? clock_after(timeout_ms) : 0;
+	int done;
+
+	if (ibal__called_from(instance))
+		return ibal_set_error(
+			-EDEADLK,
+			"cannot call ibal_progress from a callback of the same instance: return first");
+	/* Once the instance has finished, nothing could end a sleep. */
+	while (instance->phase == INSTANCE_OPEN) {
+		done = ibal__dispatch_pass(instance, deadline);
+		if (done || !deadline || clock_now() >= deadline)
+			return done > 0 ? done : 0;
+	}
+	return ibal_set_error(-ESTALE, "the instance is destroyed: end it with ibal_close");
+}
+
+int ibal_progress(ibal_t al, int timeout_ms)
+{
+	struct instance *instance;
+	int result = enter_instance(al, &instance);
+
+	if (result)
+		return result;
+	result = progress(instance, timeout_ms);
+	ibal__instance_leave(instance);
+	return result;
+}
+
 int ibal_fd(ibal_t al)
 {
 	struct instance *instance;
-	int result = ibal__instance_enter(al, &instance);
+	int result = enter_instance(al, &instance);
 
 	if (result)
 		return result;
@@ -250,7 +226,7 @@ int ibal_get_counters(ibal_t al, struct ibal_counters *counters)
 
 	if (!counters)
 		return ibal__fail_null("ibal_get_counters", "counters");
-	err = ibal__instance_enter(al, &instance);
+	err = enter_instance(al, &instance);
 	if (err)
 		return err;
 	*counters = instance->counters;

@@ -66,18 +66,28 @@ static inline void instance_unlock(struct instance *instance)
 	pthread_mutex_unlock(&instance->mutex);
 }
 
-/* instance.c */
+/* If not, the flag and the alarm can wait until a leader is about to sleep. */
+static inline bool poller_is_heeded(const struct instance *instance)
+{
+	return instance->polling || instance->fd_is_out;
+}
+
+/* enter.c */
 
 /*
  * The object of any handle, in any state, with its instance locked and kept in memory; or NULL.
  * End with ibal__instance_leave().
  */
 struct object *ibal__object_enter(ibal_obj_t handle);
-/* Likewise for an instance's own handle, with the error set. */
-int ibal__instance_enter(ibal_t al, struct instance **instance);
+/* The same in two steps. During the first, the caller keeps the slot from being freed. */
+struct instance *ibal__instance_keep(const struct slot *slot);
+struct object *ibal__object_enter_kept(struct instance *instance, ibal_obj_t handle);
 void ibal__instance_leave(struct instance *instance);
 /* With the mutex held: the handle's object, if it is in this instance. */
 struct object *ibal__object_find(const struct instance *instance, ibal_obj_t handle);
+
+/* instance.c */
+
 /* With the mutex held, once the instance has finished: ends its threads and descriptors. */
 void ibal__instance_reap(struct instance *instance);
 
@@ -90,6 +100,12 @@ void ibal__instance_reap(struct instance *instance);
 int ibal__dispatch_pass(struct instance *instance, uint64_t deadline);
 /* The descriptor for a host, which from now on shows whether there is work. */
 int ibal__dispatch_fd(struct instance *instance);
+
+/* wake.c: the mutex is held. */
+
+/* Queues a closing object to be looked at again. */
+void ibal__object_kick(struct object *object);
+void ibal__dispatch_set_alarm(struct instance *instance);
 /* After queueing work. */
 void ibal__dispatch_wake(struct instance *instance);
 /* After changing the timers. */
@@ -108,5 +124,7 @@ struct callback_frame {
 void ibal__frame_push(struct callback_frame *frame, const struct instance *instance, bool in_pass);
 void ibal__frame_pop(const struct callback_frame *frame);
 bool ibal__in_any_callback(void);
+bool ibal__called_from(const struct instance *instance);
+bool ibal__in_pass_of(const struct instance *instance);
 
 #endif

@@ -1,8 +1,10 @@
 # One line for each file: lib_sources += al/core/NAME.c
+lib_sources += al/core/callback.c
 lib_sources += al/core/destroy.c
 lib_sources += al/core/dispatch.c
 lib_sources += al/core/dump.c
 lib_sources += al/core/dump_write.c
+lib_sources += al/core/enter.c
 lib_sources += al/core/error.c
 lib_sources += al/core/explain.c
 lib_sources += al/core/instance.c
@@ -16,4 +18,4 @@ lib_sources += al/core/ref.c
 lib_sources += al/core/slot.c
 lib_sources += al/core/task.c
 lib_sources += al/core/wait.c
-lib_sources += al/core/watch.c
+lib_sources += al/core/wake.c

@@ -101,8 +101,6 @@ void ibal__object_publish(struct object *object, ibal_obj_t *handle);
 
 /* Marks a live object and its dependents as closing. */
 void ibal__object_close(struct object *object);
-/* Queues a closing object to be looked at again. */
-void ibal__object_kick(struct object *object);
 /* Takes a closing object as far as it can go, perhaps to its end. It drops the mutex for a time. */
 void ibal__object_advance(struct object *object);
 

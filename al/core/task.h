@@ -37,10 +37,6 @@ struct watch_table {
 
 /* task.c: the mutex is held. */
 
-/* Whether the task may still be asked to run. If so, its object knows of it from here on. */
-bool ibal__task_enlist(struct task *task);
-/* Queues it, if it has a reason and can run. */
-void ibal__task_schedule(struct task *task);
 void ibal__task_set_timer(struct task *task, int delay_ms);
 void ibal__tasks_expire(struct instance *instance);
 /* Runs the first task that is due. It drops the mutex for a time. */
@@ -48,11 +44,6 @@ void ibal__tasks_run_one(struct instance *instance);
 void ibal__tasks_start(struct object *object);
 /* Stops the tasks that the object's step does not allow. */
 void ibal__tasks_stop(struct object *object);
-
-/* watch.c: the mutex is held. */
-
 void ibal__watch_fired(struct instance *instance, const struct epoll_event *event);
-void ibal__watch_unmute(struct task *task);
-void ibal__watch_end(struct task *task);
 
 #endif
