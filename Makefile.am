@@ -54,7 +54,8 @@ lint_test_cppflags = $(CHECK_CFLAGS) $(GOBJECT_CFLAGS) $(ISAL_CFLAGS) $(URCU_CFL
 	-idirafter /usr/include/infiniband
 
 .PHONY: lint
-lint: config.h
+lint: config.h $(if $(FILES),,$(libibal_a_OBJECTS))
+	@$(if $(FILES),:,$(srcdir)/scripts/link-cycles $(libibal_a_OBJECTS))
 	@CC='$(CC)' LINT_CPPFLAGS='$(lint_cppflags)' LINT_TEST_CPPFLAGS='$(lint_test_cppflags)' \
 		$(srcdir)/scripts/lint $(FILES)
 

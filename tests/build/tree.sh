@@ -45,4 +45,25 @@ an_include_against_the_layers_is_refused() {
 	END
 }
 
-run_tests every_script_that_is_run_by_name_is_executable an_include_against_the_layers_is_refused
+# object NAME SOURCE
+object() {
+	echo "$2" | ${CC:-cc} -x c -c -o "$tmp/$1.o" -
+}
+
+object_files_that_call_each_other_in_a_circle_are_refused() {
+	object top 'void middle(void); void top(void) { middle(); }'
+	object middle 'extern int count; void middle(void) { count++; }'
+	object leaf 'int count; void leaf(void (*callback)(void)) { callback(); }'
+	object circle 'int count; void top(void); void leaf(void) { top(); }'
+	object user 'void top(void); void user(void) { top(); }'
+	cd "$tmp"
+	"$srcdir/scripts/link-cycles" user.o top.o middle.o leaf.o
+	if "$srcdir/scripts/link-cycles" user.o top.o middle.o circle.o 2>out; then
+		fail "a circle of three is let through"
+	fi
+	[ "$(grep -o '[a-z]*\.o$' out | sort | xargs)" = 'circle.o middle.o top.o' ] ||
+		fail "the wrong files are named: $(<out)"
+}
+
+run_tests every_script_that_is_run_by_name_is_executable an_include_against_the_layers_is_refused \
+	object_files_that_call_each_other_in_a_circle_are_refused
