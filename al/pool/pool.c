@@ -1,14 +1,515 @@
-/* A pool's life: its memory, its registration and what can be seen of it. */
+/* Receive pools: registered buffers that go round between a queue, the user and a free list. */
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#include "al/pool/state.h"
+#include <ibal/class.h>
+#include <ibal/pool.h>
+
+#include "complib/lock.h"
 
 #define DEFAULT_BUFFER_SIZE 4096
 #define DEFAULT_BUFFERS 256
 /* 2^64 over the golden ratio: it sends neighbouring handles far apart. */
 #define SCATTER UINT64_C(0x9e3779b97f4a7c15)
+#define MAX_CHAIN 32
+#define MAX_DEFAULT_BATCH 16
+#define RETRY_MS 5
+#define POST_PATIENCE_NS NS_PER_S
+
+/* An id is a buffer's index, under a count of its uses that starts elsewhere in each pool. */
+#define POOL_ID_STEP ((uint64_t)IBAL_POOL_MAX_BUFFERS)
+
+enum buffer_state {
+	POOL_FREE,
+	POOL_POSTED, /* from before the post, since it can come back before that returns */
+	POOL_HELD,
+};
+
+/* Apart from the buffers, so that neither a peer nor a handler's overrun can reach it. */
+struct pool_entry {
+	uint64_t id;
+	uint32_t next_free;
+	enum buffer_state state;
+};
+
+struct pool_queue {
+	ibal_obj_t obj; /* 0: none */
+	bool shared;
+	uint32_t depth, batch;
+};
+
+struct pool {
+	ibal_pd_t pd;
+	ibal_mr_t mr; /* owned, and referenced so that held buffers can be sent from to the end */
+	uint32_t lkey, buffer_size, buffers, batch;
+	size_t stride;
+	char *memory;
+	void (*on_dry)(ibal_pool_t pool, void *context);
+	struct ibal_task dry_task, retry_task;
+	_Atomic uint64_t accepted, refills;
+
+	struct lock lock; /* guards the rest, and is never held across a post */
+	struct pool_entry *entries;
+	struct pool_queue queue;
+	uint32_t first_free;
+	uint32_t free, posted;
+	uint32_t held;	  /* while it is above 0, the pool has one reference to itself */
+	bool dry;	  /* reported, and no buffer has come back since */
+	uint64_t offered; /* "accepted", and the buffers of posts that are under way */
+	uint64_t refused, taken, times_dry;
+};
+
+static const struct ibal_class pool_class;
+
+static uint32_t pool_index(uint64_t id)
+{
+	return (uint32_t)(id % POOL_ID_STEP);
+}
+
+static char *pool_data(const struct pool *pool, uint64_t id)
+{
+	return pool->memory + pool_index(id) * pool->stride;
+}
+
+/* Under the lock. The last buffer in is the first out, as it is the likeliest to be in a cache. */
+static void pool_add_free(struct pool *pool, uint64_t id)
+{
+	struct pool_entry *entry = &pool->entries[pool_index(id)];
+
+	entry->state = POOL_FREE;
+	entry->next_free = pool->first_free;
+	pool->first_free = pool_index(id);
+	pool->free++;
+}
+
+static int pool_pin(ibal_pool_t handle, struct pool **pool)
+{
+	void *state = NULL;
+	int err = ibal_pin_as(handle.obj, &pool_class, &state);
+
+	*pool = state;
+	return err;
+}
+
+static int pool_fail_null(const char *call, const char *argument)
+{
+	ibal_set_error(-EINVAL, "%s needs \"%s\", which is NULL", call, argument);
+	return -EINVAL;
+}
+
+/*
+ * ---- Refilling the queue ----
+ *
+ * Whoever changes the pool claims, under the same lock, the room and the
+ * buffers that the change has made due, and posts them itself. No refill is left to another thread,
+ * so none can be missed, and none is counted twice.
+ */
+
+/* On the poster's stack: once the device has a buffer, its entry belongs to whoever takes it. */
+struct chain {
+	struct pool_queue queue;
+	uint32_t length;
+	struct ibv_recv_wr wr[MAX_CHAIN];
+	struct ibv_sge sge[MAX_CHAIN];
+};
+
+static bool is_due(const struct pool *pool, uint32_t least_room)
+{
+	return pool->queue.obj && pool->free && pool->queue.depth - pool->posted >= least_room;
+}
+
+static void claim(struct pool *pool, struct chain *chain)
+{
+	uint32_t length = min_u32(min_u32(pool->queue.depth - pool->posted, pool->free), MAX_CHAIN);
+
+	for (uint32_t i = 0; i < length; i++) {
+		struct pool_entry *entry = &pool->entries[pool->first_free];
+
+		pool->first_free = entry->next_free;
+		entry->state = POOL_POSTED;
+		entry->id += POOL_ID_STEP;
+		chain->sge[i] = (struct ibv_sge){
+			.addr = (uintptr_t)pool_data(pool, entry->id),
+			.length = pool->buffer_size,
+			.lkey = pool->lkey,
+		};
+		chain->wr[i] = (struct ibv_recv_wr){
+			.wr_id = entry->id,
+			.next = i + 1 < length ? &chain->wr[i + 1] : NULL,
+			.sg_list = &chain->sge[i],
+			.num_sge = 1,
+		};
+	}
+	chain->queue = pool->queue;
+	chain->length = length;
+	pool->free -= length;
+	pool->posted += length;
+	pool->offered += length;
+}
+
+static int post(const struct chain *chain)
+{
+	if (chain->queue.shared)
+		return ibal_srq_post_recv((ibal_srq_t){ chain->queue.obj }, chain->wr);
+	return ibal_qp_post_recv((ibal_qp_t){ chain->queue.obj }, chain->wr);
+}
+
+/* Ends each change, so that every way of running dry is seen. */
+static void check_dry_and_unlock(struct pool *pool)
+{
+	bool ran_dry = pool->queue.obj && !pool->posted && !pool->dry;
+
+	pool->dry |= ran_dry;
+	pool->times_dry += ran_dry;
+	lock_release(&pool->lock);
+	if (ran_dry)
+		ibal_task_defer(&pool->dry_task);
+}
+
+static COLD int take_back(struct pool *pool, const struct chain *chain, int err)
+{
+	bool ended = err == -ESTALE || err == -ENOTCONN || err == -ENODEV;
+	uint64_t refused;
+
+	lock_acquire(&pool->lock);
+	for (uint32_t i = chain->length; i--;)
+		pool_add_free(pool, chain->wr[i].wr_id);
+	pool->posted -= chain->length;
+	pool->offered -= chain->length;
+	/* The chain counted as posted, so no attach can have changed the queue. */
+	if (ended)
+		pool->queue.obj = 0;
+	else
+		pool->refused++;
+	refused = pool->refused;
+	check_dry_and_unlock(pool);
+	if (ended)
+		return err;
+	/* Reported at the first refusal, and then ever more rarely. */
+	if (!(refused & (refused - 1)))
+		ibal_log(pool, IBAL_LOG_ERROR, "refill will be retried after refusal %ju: %s",
+			 (uintmax_t)refused, ibal_last_error());
+	ibal_task_set_timer(&pool->retry_task, RETRY_MS);
+	return 0;
+}
+
+/* It stops at a queue's worth, or a caller could be kept posting for other threads for ever. */
+static int post_and_unlock(struct pool *pool)
+{
+	uint32_t allowance = pool->queue.depth;
+	struct chain chain;
+	bool more;
+
+	do {
+		int err;
+
+		claim(pool, &chain);
+		allowance -= min_u32(allowance, chain.length);
+		more = is_due(pool, 1);
+		check_dry_and_unlock(pool);
+		err = post(&chain);
+		if (unlikely(err))
+			return take_back(pool, &chain, err);
+		pool->accepted += chain.length;
+		pool->refills++;
+		if (more && !allowance)
+			ibal_task_defer(&pool->retry_task);
+		if (!more || !allowance)
+			return 0;
+		lock_acquire(&pool->lock);
+	} while (is_due(pool, 1));
+	check_dry_and_unlock(pool);
+	return 0;
+}
+
+/*
+ * Called pinned and locked, after any change: it posts what is due, and unlocks. It fails only if
+ * it finds that the queue has ended.
+ */
+static int refill_and_unlock(struct pool *pool)
+{
+	if (is_due(pool, pool->queue.batch))
+		return post_and_unlock(pool);
+	check_dry_and_unlock(pool);
+	return 0;
+}
+
+static void retry_refill(void *arg, unsigned reasons)
+{
+	struct pool *pool = arg;
+
+	(void)reasons;
+	lock_acquire(&pool->lock);
+	refill_and_unlock(pool);
+}
+
+static void report_dry(void *arg, unsigned reasons)
+{
+	const struct pool *pool = arg;
+	ibal_pool_t handle = { ibal_obj_handle(pool) };
+
+	(void)reasons;
+	ibal_log(pool, IBAL_LOG_INFO, "ran dry: release buffers sooner, or have more than %u",
+		 pool->buffers);
+	if (pool->on_dry && ibal_callback_begin(handle.obj)) {
+		pool->on_dry(handle, ibal_obj_context(pool));
+		ibal_callback_end(handle.obj);
+	}
+}
+
+/*
+ * Under the lock, which it may let go. A pool that was dry when its queue ended learns that from
+ * the next post, and until that is refused its buffers count as posted. No post blocks, but the
+ * caller may be inside one, by way of on_log.
+ */
+static void await_refusals(struct pool *pool)
+{
+	const uint64_t deadline = ibal_now() + POST_PATIENCE_NS;
+
+	for (unsigned tries = 0; pool->posted && pool->posted <= pool->offered - pool->accepted &&
+				 ibal_now() < deadline;
+	     tries++) {
+		lock_release(&pool->lock);
+		ibal__give_way(tries);
+		lock_acquire(&pool->lock);
+	}
+}
+
+static int start_stocking(struct pool *pool, struct pool_queue queue)
+{
+	uint32_t batch = pool->batch ? pool->batch : min_u32(queue.depth / 4, MAX_DEFAULT_BATCH);
+	uint32_t posted;
+
+	queue.batch = max_u32(min_u32(batch, queue.depth), 1);
+	lock_acquire(&pool->lock);
+	await_refusals(pool);
+	posted = pool->posted;
+	if (!posted) {
+		pool->queue = queue;
+		pool->dry = false;
+		return refill_and_unlock(pool);
+	}
+	lock_release(&pool->lock);
+	return ibal_set_error(
+		-EBUSY,
+		"cannot attach %s: its last queue still has %u buffers (end that queue, and pass its on_reclaim to ibal_pool_reclaim)",
+		ibal_obj_name(pool), posted);
+}
+
+static int attach(ibal_pool_t handle, struct pool_queue queue, ibal_pd_t pd, uint64_t outstanding)
+{
+	struct pool *pool;
+	int err = pool_pin(handle, &pool);
+
+	if (err)
+		return err;
+	if (pd.obj != pool->pd.obj)
+		err = ibal_set_error(-EXDEV, "cannot attach %s to a queue of another PD",
+				     ibal_obj_name(pool));
+	else if (outstanding)
+		err = ibal_set_error(
+			-EBUSY,
+			"cannot attach %s to a queue that has %ju receives: it must be the only one to post",
+			ibal_obj_name(pool), (uintmax_t)outstanding);
+	else
+		err = start_stocking(pool, queue);
+	ibal_unpin(handle.obj);
+	return err;
+}
+
+int ibal_pool_attach_qp(ibal_pool_t pool, ibal_qp_t qp)
+{
+	struct ibal_qp_counters counters;
+	struct ibal_qp_info info;
+	int err = ibal_qp_get_info(qp, &info);
+
+	if (!err)
+		err = ibal_qp_get_counters(qp, &counters);
+	if (err)
+		return err;
+	if (info.srq.obj)
+		return ibal_set_error(
+			-EINVAL,
+			"cannot attach a pool to a QP that receives from an SRQ: use ibal_pool_attach_srq");
+	return attach(pool, (struct pool_queue){ .obj = qp.obj, .depth = info.cap.max_recv_wr },
+		      info.pd, counters.recvs_posted - counters.recvs_returned);
+}
+
+int ibal_pool_attach_srq(ibal_pool_t pool, ibal_srq_t srq)
+{
+	struct pool_queue queue = { .obj = srq.obj, .shared = true };
+	struct ibal_srq_info info;
+	int err = ibal_srq_get_info(srq, &info);
+
+	if (err)
+		return err;
+	queue.depth = info.cap.max_wr;
+	return attach(pool, queue, info.pd, info.outstanding);
+}
+
+/* ---- Taking and releasing buffers ---- */
+
+static struct pool_entry *find(const struct pool *pool, uint64_t id, enum buffer_state state)
+{
+	struct pool_entry *entry;
+
+	if (pool_index(id) >= pool->buffers)
+		return NULL;
+	entry = &pool->entries[pool_index(id)];
+	return entry->id == id && entry->state == state ? entry : NULL;
+}
+
+static struct pool_entry *find_posted(const struct pool *pool, const struct ibv_wc *wc)
+{
+	return (wc->opcode & IBV_WC_RECV) ? find(pool, wc->wr_id, POOL_POSTED) : NULL;
+}
+
+static int reclaim(struct pool *pool, const struct ibv_wc *wc, int count)
+{
+	int found = 0;
+
+	lock_acquire(&pool->lock);
+	for (int i = 0; i < count; i++) {
+		if (!find_posted(pool, &wc[i]))
+			continue;
+		pool->posted--;
+		pool->dry = false;
+		pool_add_free(pool, wc[i].wr_id);
+		found++;
+	}
+	refill_and_unlock(pool);
+	return found;
+}
+
+static COLD int fail_unknown(const struct pool *pool, const struct ibv_wc *wc)
+{
+	return ibal_set_error(
+		-ENOENT,
+		"%s is not waiting for request %#jx: it is a send, another pool's, or taken already",
+		ibal_obj_name(pool), (uintmax_t)wc->wr_id);
+}
+
+static COLD int take_failed(struct pool *pool, const struct ibv_wc *wc)
+{
+	if (!reclaim(pool, wc, 1))
+		return fail_unknown(pool, wc);
+	return ibal_set_error(-EIO, "a receive into a %u-byte buffer of %s failed: %s",
+			      pool->buffer_size, ibal_obj_name(pool),
+			      ibv_wc_status_str(wc->status));
+}
+
+static int take(struct pool *pool, const struct ibv_wc *wc, struct ibal_buffer *buffer)
+{
+	struct pool_entry *entry;
+	void *self;
+	int err = 0;
+
+	lock_acquire(&pool->lock);
+	entry = find_posted(pool, wc);
+	if (entry && !pool->held)
+		err = ibal_hold_as(ibal_obj_handle(pool), &pool_class, &self);
+	if (unlikely(!entry || err)) {
+		lock_release(&pool->lock);
+		return err ? err : fail_unknown(pool, wc);
+	}
+	entry->state = POOL_HELD;
+	pool->posted--;
+	pool->dry = false;
+	pool->held++;
+	pool->taken++;
+	*buffer = (struct ibal_buffer){
+		.id = wc->wr_id,
+		.data = pool_data(pool, wc->wr_id),
+		/* A write's byte_len counts what it put elsewhere. */
+		.length = wc->opcode == IBV_WC_RECV_RDMA_WITH_IMM ? 0 : wc->byte_len,
+		.lkey = pool->lkey,
+	};
+	refill_and_unlock(pool);
+	return 0;
+}
+
+int ibal_pool_take(ibal_pool_t pool, const struct ibv_wc *wc, struct ibal_buffer *buffer)
+{
+	struct pool *self;
+	int err;
+
+	if (!wc || !buffer)
+		return pool_fail_null(__func__, wc ? "buffer" : "wc");
+	err = pool_pin(pool, &self);
+	if (err)
+		return err;
+	err = wc->status == IBV_WC_SUCCESS ? take(self, wc, buffer) : take_failed(self, wc);
+	ibal_unpin(pool.obj);
+	return err;
+}
+
+int ibal_pool_reclaim(ibal_pool_t pool, const struct ibv_wc *wc, int count)
+{
+	struct pool *self;
+	int result;
+
+	if (count < 0)
+		return ibal_set_error(-EINVAL, "cannot reclaim %d entries: give 0 or more", count);
+	if (!wc && count)
+		return pool_fail_null(__func__, "wc");
+	result = pool_pin(pool, &self);
+	if (result)
+		return result;
+	result = reclaim(self, wc, count);
+	ibal_unpin(pool.obj);
+	return result;
+}
+
+static int release(struct pool *pool, uint64_t id, bool live)
+{
+	bool last;
+
+	lock_acquire(&pool->lock);
+	if (unlikely(!find(pool, id, POOL_HELD))) {
+		lock_release(&pool->lock);
+		return ibal_set_error(
+			-EINVAL,
+			"cannot release buffer %#jx to %s: it was released already, or not taken from this pool",
+			(uintmax_t)id, ibal_obj_name(pool));
+	}
+	pool_add_free(pool, id);
+	last = --pool->held == 0;
+	if (live)
+		refill_and_unlock(pool);
+	else
+		lock_release(&pool->lock);
+	if (last)
+		ibal_put(ibal_obj_handle(pool));
+	return 0;
+}
+
+/* A closing pool cannot be pinned, but can be held for as long as a buffer is out. */
+static COLD int release_to_closing(ibal_pool_t handle, uint64_t id)
+{
+	void *pool;
+	int err = ibal_hold_as(handle.obj, &pool_class, &pool);
+
+	if (err)
+		return err;
+	err = release(pool, id, false);
+	ibal_put(handle.obj);
+	return err;
+}
+
+int ibal_pool_release(ibal_pool_t pool, uint64_t id)
+{
+	struct pool *self;
+	int err = pool_pin(pool, &self);
+
+	if (unlikely(err))
+		return err == -ESTALE ? release_to_closing(pool, id) : err;
+	err = release(self, id, true);
+	ibal_unpin(pool.obj);
+	return err;
+}
+
+/* ---- The object ---- */
 
 static size_t memory_size(const struct pool *pool)
 {
@@ -25,7 +526,7 @@ static int teardown(void *state)
 }
 
 /* The MR has gone by now, and with it every request that named the memory. */
-static void release(void *state)
+static void free_memory(void *state)
 {
 	struct pool *pool = state;
 
@@ -62,11 +563,11 @@ static void dump(void *state, struct ibal_dumper *dumper)
 	ibal_dump_number(dumper, "held", info.held);
 }
 
-const struct ibal_class ibal__pool_class = {
+static const struct ibal_class pool_class = {
 	.name = "pool",
 	.size = sizeof(struct pool),
 	.teardown = teardown,
-	.release = release,
+	.release = free_memory,
 	.dump = dump,
 };
 
@@ -142,8 +643,8 @@ static int build(struct pool *pool, ibal_pd_t pd, const struct ibal_pool_attr *a
 	pool->batch = attr->batch;
 	pool->stride = round_up_to_line(pool->buffer_size);
 	pool->on_dry = attr->on_dry;
-	ibal_task_init(&pool->dry_task, pool, 0, ibal__pool_report_dry, pool);
-	ibal_task_init(&pool->retry_task, pool, 0, ibal__pool_retry, pool);
+	ibal_task_init(&pool->dry_task, pool, 0, report_dry, pool);
+	ibal_task_init(&pool->retry_task, pool, 0, retry_refill, pool);
 	err = allocate(pool);
 	return err ? err : register_memory(pool);
 }
@@ -164,7 +665,7 @@ int ibal_pool_create(ibal_pd_t pd, const struct ibal_pool_attr *attr, ibal_pool_
 	if (!err)
 		err = check_attr(attr);
 	if (!err)
-		err = ibal_obj_new(&ibal__pool_class, &pd.obj, 1, &attr->obj, &state);
+		err = ibal_obj_new(&pool_class, &pd.obj, 1, &attr->obj, &state);
 	if (err)
 		return err;
 	err = build(state, pd, attr);
@@ -200,7 +701,7 @@ int ibal_pool_get_counters(ibal_pool_t pool, struct ibal_pool_counters *counters
 		.refills = self->refills,
 		.refused = self->refused,
 		.taken = self->taken,
-		.dry = self->dry_spells,
+		.dry = self->times_dry,
 	};
 	lock_release(&self->lock);
 	ibal_unpin(pool.obj);
