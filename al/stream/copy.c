@@ -9,7 +9,7 @@ static void copy_out(struct stream *stream, struct op *op)
 	struct protocol *protocol = &stream->protocol;
 
 	while (op->io.bytes < op->length && protocol_room(protocol) &&
-	       !ibal__stream_would_lend(stream, op, op->at)) {
+	       !stream_would_offer(stream, op, op->at)) {
 		struct iovec piece = op_piece(op);
 		uint64_t offset = protocol->out.written;
 		size_t bytes = protocol_run(protocol, offset,
@@ -44,14 +44,14 @@ static void copy_in(struct stream *stream, struct op *op)
 void ibal__stream_serve_writes(struct stream *stream)
 {
 	struct outgoing *out = &stream->protocol.out;
-	struct lane *lane = &stream->ops.writes;
+	struct op_queue *queue = &stream->ops.writes;
 
 	if (stream->phase != PHASE_OPEN)
 		return;
 	if (out->unwanted)
-		ibal__stream_stop_all(stream, lane, -EPIPE);
-	for (struct op *op; (op = op_first(&lane->waiting));) {
-		if (protocol_lent(&stream->protocol))
+		ibal__stream_stop_all(stream, queue, -EPIPE);
+	for (struct op *op; (op = op_first(&queue->waiting));) {
+		if (protocol_open_offers(&stream->protocol))
 			return;
 		copy_out(stream, op);
 		if (op->io.bytes < op->length)
@@ -82,20 +82,19 @@ void ibal__stream_serve_reads(struct stream *stream)
 
 void ibal__stream_stop(struct stream *stream, struct op *op, int status)
 {
-	if (!op->loans) {
+	if (!op->transfers) {
 		ibal__op_finish(&stream->ops, op, status);
 	} else if (!op->stop) {
 		op->stop = status;
 		stream->protocol.out.withdrawing |= op->io.is_write;
-		ibal__stream_set_alarm(stream,
-				       op->io.is_write ? ALARM_WRITE_CANCEL : ALARM_READ_CANCEL,
-				       stream->attr.close_timeout_ms);
+		stream_start_timer(stream, op->io.is_write ? TIMER_WRITE_CANCEL : TIMER_READ_CANCEL,
+				   stream->attr.close_timeout_ms);
 	}
 }
 
-void ibal__stream_stop_all(struct stream *stream, struct lane *lane, int status)
+void ibal__stream_stop_all(struct stream *stream, struct op_queue *queue, int status)
 {
-	for (struct list *at = lane->waiting.next, *next; at != &lane->waiting; at = next) {
+	for (struct list *at = queue->waiting.next, *next; at != &queue->waiting; at = next) {
 		next = at->next;
 		ibal__stream_stop(stream, container_of(at, struct op, link), status);
 	}

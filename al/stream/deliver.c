@@ -4,19 +4,6 @@
  */
 #include "al/stream/stream.h"
 
-/* It waits for a loop of reads that still gets bytes, but not for one that ignores the end. */
-static bool disconnected_is_next(const struct stream *stream)
-{
-	return stream->disconnected_due &&
-	       stream->ops.outstanding == (stream->read_out ? stream->ops.late : 0);
-}
-
-static bool has_news(const struct stream *stream)
-{
-	return stream->connected_due || !list_empty(&stream->ops.done) ||
-	       disconnected_is_next(stream);
-}
-
 /* What it reads of the stream does not change once the event is due. */
 static void raise_event(struct stream *stream, const struct ibal_event *event)
 {
@@ -57,7 +44,7 @@ static bool call_user(struct stream *stream)
 				    });
 		return false;
 	}
-	if (disconnected_is_next(stream)) {
+	if (stream_disconnected_is_next(stream)) {
 		stream->disconnected_due = false;
 		raise_event(stream, &stream->ending);
 		return false;
@@ -79,7 +66,8 @@ int ibal__stream_deliver(struct stream *stream, int budget)
 {
 	int count = 0;
 
-	while (count < budget && has_news(stream) && ibal_callback_begin(stream->handle.obj)) {
+	while (count < budget && stream_callback_due(stream) &&
+	       ibal_callback_begin(stream->handle.obj)) {
 		count += call_user(stream);
 		ibal_callback_end(stream->handle.obj);
 		stream_lock(stream);
@@ -94,8 +82,7 @@ void ibal__stream_leave(struct stream *stream)
 {
 	ibal__stream_pump(stream);
 	/* Under the lock, since once it is free nothing may be keeping the stream. */
-	if (!stream->delivering && has_news(stream))
-		ibal_task_defer(&stream->courier);
+	stream_schedule_delivery(stream);
 	stream_unlock(stream);
 }
 

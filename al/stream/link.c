@@ -1,7 +1,89 @@
 /* The verbs objects under a stream: making them, and what they report. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "al/stream/stream.h"
+
+int ibal__stream_parse_hello(struct stream *stream, size_t size, char *why)
+{
+	int err = ibal__wire_get_hello(stream->private_data, size, &stream->peer, why);
+
+	if (!err)
+		stream->protocol.window = min_u32(stream->attr.window, stream->peer.window);
+	return err;
+}
+
+static size_t keep_private_data(struct stream *stream, const struct ibal_event *event)
+{
+	size_t size = min_size(event->private_data_len, sizeof(stream->private_data));
+
+	if (size)
+		memcpy(stream->private_data, event->private_data, size);
+	return size;
+}
+
+static void handle_connected(struct stream *stream, const struct ibal_event *event)
+{
+	char why[WIRE_WHY_SIZE];
+	int err;
+
+	if (stream->accepted) {
+		stream->phase = PHASE_GREETING;
+		stream_start_timer(stream, TIMER_GREETING, stream->attr.conn.timeout_ms);
+		return;
+	}
+	err = ibal__stream_parse_hello(stream, keep_private_data(stream, event), why);
+	if (err) {
+		ibal__stream_end(stream, err, "%s", why);
+		return;
+	}
+	stream->phase = PHASE_OPEN;
+	stream->connected_due = true;
+	ibal__stream_greet(stream);
+}
+
+static void connect_failed(struct stream *stream, const struct ibal_event *event)
+{
+	size_t size = keep_private_data(stream, event);
+	char why[WIRE_WHY_SIZE];
+
+	if (ibal__stream_parse_hello(stream, size, why) == -EPROTONOSUPPORT) {
+		ibal__stream_end(stream, -EPROTONOSUPPORT, "%s", why);
+		return;
+	}
+	stream->ending.private_data = size ? stream->private_data : NULL;
+	stream->ending.private_data_len = size;
+	stream->ending.reject_reason = event->reject_reason;
+	ibal__stream_end(stream, event->status, "cannot connect: %s",
+			 strerror_r(-event->status, why, sizeof(why)));
+}
+
+/* However the QP has ended, the stream's end is orderly only if the peer has said so. */
+static void handle_disconnected(struct stream *stream, const struct ibal_event *event)
+{
+	char text[WIRE_WHY_SIZE];
+
+	if (stream->protocol.bye_received) {
+		ibal__stream_end(stream, 0, "closed");
+		return;
+	}
+	stream->ending.wc_status = event->wc_status;
+	if (!event->status) {
+		ibal__stream_end(stream, -ECONNRESET,
+				 "the peer went away without closing the stream");
+	} else if (event->status != -EIO && stream->phase == PHASE_CONNECTING) {
+		connect_failed(stream, event);
+	} else if (event->status != -EIO) {
+		ibal__stream_end(stream, event->status, "the connection was lost: %s",
+				 strerror_r(-event->status, text, sizeof(text)));
+	} else if (event->wc_status == IBV_WC_LOC_LEN_ERR) {
+		ibal__stream_end(stream, -EPROTO, "the peer sent a message of more than %d bytes",
+				 WIRE_MESSAGE_SIZE);
+	} else {
+		ibal__stream_end(stream, -EIO, "the connection failed: %s",
+				 ibv_wc_status_str(event->wc_status));
+	}
+}
 
 static void take_message(struct stream *stream, const struct ibv_wc *wc)
 {
@@ -17,7 +99,7 @@ static void take_message(struct stream *stream, const struct ibv_wc *wc)
 		ibal__stream_end(stream, err, "%s", why);
 		return;
 	}
-	stream->alarms[ALARM_GREETING] = 0;
+	stream->timers[TIMER_GREETING] = 0;
 	if (stream->phase == PHASE_GREETING) {
 		stream->phase = PHASE_OPEN;
 		stream->connected_due = true;
@@ -53,9 +135,9 @@ static void on_event(ibal_obj_t qp, const struct ibal_event *event, void *contex
 	(void)qp;
 	stream_lock(stream);
 	if (event->type == IBAL_EVENT_CONNECTED && stream->phase != PHASE_ENDED)
-		ibal__stream_connected(stream, event);
+		handle_connected(stream, event);
 	if (event->type == IBAL_EVENT_DISCONNECTED && stream->phase != PHASE_ENDED)
-		ibal__stream_disconnected(stream, event);
+		handle_disconnected(stream, event);
 	ibal__stream_deliver_and_leave(stream);
 }
 
@@ -73,7 +155,7 @@ static void on_qp_destroyed(void *context)
 	struct stream *stream = context;
 
 	stream_lock(stream);
-	ibal__stream_write_off_offers(stream);
+	ibal__stream_abandon_offers(stream);
 	ibal__stream_leave(stream);
 }
 
@@ -100,7 +182,7 @@ static void choose_access(struct stream *stream, const struct ibal_dev_info *inf
 	if (info->transport == IBV_TRANSPORT_IWARP)
 		stream->sink_access |= IBV_ACCESS_REMOTE_WRITE;
 	/* TCP can keep a pinned page, and send from it, after the MR has gone. */
-	stream->lends_loosely = info->transport == IBV_TRANSPORT_IWARP && !unpinned;
+	stream->sends_after_dereg = info->transport == IBV_TRANSPORT_IWARP && !unpinned;
 }
 
 static int open_cq(struct stream *stream)
@@ -125,8 +207,8 @@ static int open_cq(struct stream *stream)
 	return err;
 }
 
-static int enrol(const struct stream *stream, void *memory, size_t length, unsigned access,
-		 uint32_t *lkey, uint32_t *rkey)
+static int register_ring(const struct stream *stream, void *memory, size_t length, unsigned access,
+			 uint32_t *lkey, uint32_t *rkey)
 {
 	const struct ibal_mr_attr attr = {
 		.obj = { .name = rkey ? "stream inbox" : "stream outbox", .owner = stream->cq.obj },
@@ -151,11 +233,11 @@ static int open_memory(struct stream *stream)
 		return ibal_set_error(
 			-ENOMEM, "cannot create the stream: no memory for two rings of %zu bytes",
 			window);
-	err = enrol(stream, stream->outbox, outbox_size, 0, &stream->outbox_key, NULL);
+	err = register_ring(stream, stream->outbox, outbox_size, 0, &stream->outbox_key, NULL);
 	if (err)
 		return err;
-	return enrol(stream, stream->inbox, window, IBV_ACCESS_REMOTE_WRITE, NULL,
-		     &stream->inbox_key);
+	return register_ring(stream, stream->inbox, window, IBV_ACCESS_REMOTE_WRITE, NULL,
+			     &stream->inbox_key);
 }
 
 /* Every fetch must fit in the read queue: two siw ends that both find it full wait for ever. */

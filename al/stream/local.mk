@@ -1,13 +1,12 @@
 # One line for each file: lib_sources += al/stream/NAME.c
 lib_sources += al/stream/calls.c
-lib_sources += al/stream/connect.c
 lib_sources += al/stream/copy.c
 lib_sources += al/stream/deliver.c
-lib_sources += al/stream/end.c
 lib_sources += al/stream/link.c
-lib_sources += al/stream/loan.c
 lib_sources += al/stream/op.c
-lib_sources += al/stream/protocol_receive.c
-lib_sources += al/stream/protocol_send.c
+lib_sources += al/stream/protocol.c
 lib_sources += al/stream/pump.c
+lib_sources += al/stream/stream.c
+lib_sources += al/stream/timer.c
 lib_sources += al/stream/wire.c
+lib_sources += al/stream/zero_copy.c

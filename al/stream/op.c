@@ -10,7 +10,7 @@
 #define SMALL_IOV 4
 #define MAX_SPARES 1024
 
-static struct lane *lane_of(struct ops *ops, const struct op *op)
+static struct op_queue *queue_of(struct ops *ops, const struct op *op)
 {
 	return op->io.is_write ? &ops->writes : &ops->reads;
 }
@@ -18,9 +18,9 @@ static struct lane *lane_of(struct ops *ops, const struct op *op)
 void ibal__ops_init(struct ops *ops)
 {
 	list_init(&ops->reads.waiting);
-	list_init(&ops->reads.settling);
+	list_init(&ops->reads.finished);
 	list_init(&ops->writes.waiting);
-	list_init(&ops->writes.settling);
+	list_init(&ops->writes.finished);
 	list_init(&ops->done);
 	list_init(&ops->spare);
 }
@@ -91,7 +91,7 @@ int ibal__op_add(struct ops *ops, struct stream *stream, const struct iovec *iov
 		if (iov[i].iov_len)
 			op->iov[op->count++] = iov[i];
 	}
-	list_append(&lane_of(ops, op)->waiting, &op->link);
+	list_append(&queue_of(ops, op)->waiting, &op->link);
 	ops->outstanding++;
 	ops->late += op->late;
 	return 0;
@@ -104,20 +104,19 @@ static void enter_hash(struct ops *ops, struct op *op)
 }
 
 /* Those that are not yet indexed are the newest. */
-static void index_lane(struct ops *ops, const struct lane *lane)
+static void index_queue(struct ops *ops, const struct op_queue *queue)
 {
-	for (struct list *at = lane->waiting.prev; at != &lane->waiting; at = at->prev) {
+	for (struct list *at = queue->waiting.prev; at != &queue->waiting; at = at->prev) {
 		struct op *op = container_of(at, struct op, link);
 		struct hash_node *node;
 
 		if (op->indexed)
 			return;
 		op->indexed = true;
-		list_init(&op->namesakes);
+		list_init(&op->same_id);
 		node = hash_find(&ops->by_id, op->io.id);
 		if (node)
-			list_append(&container_of(node, struct op, node)->namesakes,
-				    &op->namesakes);
+			list_append(&container_of(node, struct op, node)->same_id, &op->same_id);
 		else
 			enter_hash(ops, op);
 	}
@@ -128,10 +127,10 @@ static void unindex(struct ops *ops, struct op *op)
 	if (op->in_hash) {
 		ibal__hash_remove(&ops->by_id, &op->node);
 		op->in_hash = false;
-		if (list_linked(&op->namesakes))
-			enter_hash(ops, container_of(op->namesakes.next, struct op, namesakes));
+		if (list_linked(&op->same_id))
+			enter_hash(ops, container_of(op->same_id.next, struct op, same_id));
 	}
-	list_remove(&op->namesakes);
+	list_remove(&op->same_id);
 }
 
 struct op *ibal__op_claim(struct ops *ops, uint64_t id)
@@ -139,8 +138,8 @@ struct op *ibal__op_claim(struct ops *ops, uint64_t id)
 	struct hash_node *node;
 	struct op *op;
 
-	index_lane(ops, &ops->reads);
-	index_lane(ops, &ops->writes);
+	index_queue(ops, &ops->reads);
+	index_queue(ops, &ops->writes);
 	node = hash_find(&ops->by_id, id);
 	if (!node)
 		return NULL;
@@ -149,9 +148,9 @@ struct op *ibal__op_claim(struct ops *ops, uint64_t id)
 	return op;
 }
 
-static void settle(struct ops *ops, struct lane *lane)
+static void move_to_done(struct ops *ops, struct op_queue *queue)
 {
-	for (struct op *op; (op = op_first(&lane->settling)) && !op->holds;) {
+	for (struct op *op; (op = op_first(&queue->finished)) && !op->refs;) {
 		list_remove(&op->link);
 		list_append(&ops->done, &op->link);
 	}
@@ -159,20 +158,20 @@ static void settle(struct ops *ops, struct lane *lane)
 
 void ibal__op_finish(struct ops *ops, struct op *op, int status)
 {
-	struct lane *lane = lane_of(ops, op);
+	struct op_queue *queue = queue_of(ops, op);
 
 	if (op->indexed)
 		unindex(ops, op);
 	op->io.status = status;
 	list_remove(&op->link);
-	list_append(&lane->settling, &op->link);
-	settle(ops, lane);
+	list_append(&queue->finished, &op->link);
+	move_to_done(ops, queue);
 }
 
-void ibal__op_release(struct ops *ops, struct op *op)
+void ibal__op_put(struct ops *ops, struct op *op)
 {
-	op->holds--;
-	settle(ops, lane_of(ops, op));
+	op->refs--;
+	move_to_done(ops, queue_of(ops, op));
 }
 
 bool ibal__op_take(struct ops *ops, struct ibal_io *io)

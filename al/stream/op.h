@@ -14,15 +14,15 @@ struct op {
 	struct stream *stream;
 	struct ibal_io io;
 	size_t length;
-	unsigned holds; /* registrations of its memory, and threads that are making one */
-	unsigned loans; /* offers that are not answered, or a fetch that has not finished */
-	int stop;	/* the status to finish with, as soon as the peer lets go of it */
-	bool late;	/* posted after the stream had ended */
+	unsigned refs;	    /* MRs of its memory, and threads that are registering one */
+	unsigned transfers; /* offers that are not answered, or a fetch that has not finished */
+	int stop;	    /* the status to finish with, as soon as the peer lets go of it */
+	bool late;	    /* posted after the stream had ended */
 	bool copy_only;
 
 	bool indexed, in_hash; /* of those that share an id, one is in the hash */
 	struct hash_node node;
-	struct list namesakes;
+	struct list same_id;
 
 	int count, at; /* iov has no empty entry; iov[at] has had offset bytes moved */
 	size_t offset;
@@ -30,13 +30,13 @@ struct op {
 };
 
 /* One direction's operations, oldest first. */
-struct lane {
+struct op_queue {
 	struct list waiting;
-	struct list settling; /* finished, but held, or behind one that is */
+	struct list finished; /* finished, but still referenced, or behind one that is */
 };
 
 struct ops {
-	struct lane reads, writes;
+	struct op_queue reads, writes;
 	struct list done; /* for on_io or on_reclaim */
 	struct list spare;
 	unsigned spares;
@@ -77,7 +77,7 @@ void ibal__ops_free(struct ops *ops);
 int ibal__op_add(struct ops *ops, struct stream *stream, const struct iovec *iov, int count,
 		 const struct ibal_io *io);
 void ibal__op_finish(struct ops *ops, struct op *op, int status);
-void ibal__op_release(struct ops *ops, struct op *op);
+void ibal__op_put(struct ops *ops, struct op *op);
 /* Forgets the oldest operation that is done, and gives its result. */
 bool ibal__op_take(struct ops *ops, struct ibal_io *io);
 /* Takes an unfinished operation with that id out of the index, never to be found again. */

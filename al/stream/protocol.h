@@ -36,11 +36,11 @@ struct protocol {
 		uint32_t acked, messages;
 		bool push; /* announce what is written, however little */
 		struct offers offers;
-		uint32_t offers_settled, offers_sent; /* settled <= answered <= sent <= made */
+		uint32_t offers_retired, offers_sent; /* retired <= answered <= sent <= made */
 		bool withdrawing, withdrawn;
-		bool welcome;	    /* the last answer took all */
-		bool ending, ended; /* END is to follow the data; it has */
-		bool unwanted;	    /* the peer has sent QUIT */
+		bool last_taken_whole; /* the last answer took all */
+		bool ending, ended;    /* END is to follow the data; it has */
+		bool unwanted;	       /* the peer has sent QUIT */
 	} out;
 
 	struct incoming {
@@ -87,9 +87,9 @@ static inline struct offer *offer_at(struct offers *offers, uint32_t number)
 }
 
 /* Offers that have been made, and whose answers have not been acted on. */
-static inline uint32_t protocol_lent(const struct protocol *protocol)
+static inline uint32_t protocol_open_offers(const struct protocol *protocol)
 {
-	return protocol->out.offers.made - protocol->out.offers_settled;
+	return protocol->out.offers.made - protocol->out.offers_retired;
 }
 
 /* A run goes on only while the reader takes offers whole, so few are registered in vain. */
@@ -97,8 +97,9 @@ static inline bool protocol_may_offer(const struct protocol *protocol)
 {
 	const struct outgoing *out = &protocol->out;
 
-	return !protocol_lent(protocol) ||
-	       (protocol_lent(protocol) < WIRE_MAX_OFFERS && out->welcome && !out->withdrawing);
+	return !protocol_open_offers(protocol) ||
+	       (protocol_open_offers(protocol) < WIRE_MAX_OFFERS && out->last_taken_whole &&
+		!out->withdrawing);
 }
 
 void ibal__protocol_offer(struct protocol *protocol, uint64_t address, uint32_t length,

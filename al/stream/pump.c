@@ -2,6 +2,8 @@
  * Turning the stream's state into posts. One thread at a time pumps, which keeps messages in order
  * though it posts without the lock; it looks again after each step, so others just leave.
  */
+#include <stdarg.h>
+
 #include "al/stream/stream.h"
 
 #define CHAIN 16
@@ -13,6 +15,30 @@ struct chain {
 	struct ibv_send_wr wrs[CHAIN];
 	struct ibv_sge sges[CHAIN];
 };
+
+void ibal__stream_end(struct stream *stream, int status, const char *format, ...)
+{
+	va_list args;
+
+	if (stream->phase == PHASE_ENDED)
+		return;
+	va_start(args, format);
+	(void)vsnprintf(stream->why, sizeof(stream->why), format, args);
+	va_end(args);
+	/* An answer that came just before still counts. */
+	ibal__stream_handle_offers(stream);
+	stream->phase = PHASE_ENDED;
+	stream->ops.ended = true;
+	stream->ending.type = IBAL_EVENT_DISCONNECTED;
+	stream->ending.status = status;
+	stream->disconnected_due = true;
+	/* The zero-copy MRs go with the CQ, and their operations come back only then. */
+	if (stream->cq.obj)
+		ibal_destroy(stream->cq.obj);
+	for (struct op *op; (op = op_first(&stream->ops.writes.waiting));)
+		ibal__op_finish(&stream->ops, op, status ? status : -EPIPE);
+	ibal__stream_serve_reads(stream);
+}
 
 static unsigned send_room(const struct stream *stream)
 {
@@ -150,7 +176,7 @@ static bool hang_up(struct stream *stream)
 	return true;
 }
 
-static bool restock(struct stream *stream)
+static bool repost_recvs(struct stream *stream)
 {
 	if (stream->recvs_posted == stream->protocol.received + STREAM_RECVS)
 		return false;
@@ -165,18 +191,18 @@ static void serve(struct stream *stream)
 	ibal__stream_serve_reads(stream);
 	if (stream->phase != PHASE_OPEN)
 		return;
-	ibal__stream_settle_offers(stream);
+	ibal__stream_handle_offers(stream);
 	ibal__stream_serve_writes(stream);
 	if (protocol->in.ended && protocol->out.ending)
-		ibal__stream_set_alarm(stream, ALARM_CLOSE, stream->attr.close_timeout_ms);
+		stream_start_timer(stream, TIMER_CLOSE, stream->attr.close_timeout_ms);
 }
 
 static bool step(struct stream *stream)
 {
 	if (stream->phase == PHASE_OPEN)
-		return send_messages(stream) || ibal__stream_lend(stream) || probe(stream) ||
-		       fetch(stream) || hang_up(stream) || restock(stream);
-	return stream->phase != PHASE_ENDED && restock(stream);
+		return send_messages(stream) || ibal__stream_offer(stream) || probe(stream) ||
+		       fetch(stream) || hang_up(stream) || repost_recvs(stream);
+	return stream->phase != PHASE_ENDED && repost_recvs(stream);
 }
 
 void ibal__stream_pump(struct stream *stream)

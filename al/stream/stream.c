@@ -1,4 +1,5 @@
-/* Making a stream, and the exchange of hellos. */
+/* The stream as an object: its class, and the calls that create one. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "al/stream/stream.h"
@@ -8,20 +9,104 @@
 #define DEFAULT_CLOSE_TIMEOUT_MS 10000
 #define DEFAULT_CONNECT_TIMEOUT_MS 20000
 
-static void run_courier(void *arg, unsigned reasons)
+static void closing(void *state)
+{
+	struct stream *stream = state;
+
+	stream_lock(stream);
+	stream->closing = true;
+	stream->shut = true;
+	stream->protocol.in.quitting = true;
+	ibal__stream_stop_all(stream, &stream->ops.writes, -ECANCELED);
+	ibal__stream_stop_all(stream, &stream->ops.reads, -ECANCELED);
+	if (stream->phase == PHASE_OPEN)
+		stream_start_timer(stream, TIMER_CLOSE, stream->attr.close_timeout_ms);
+	else
+		ibal__stream_end(stream, -ECONNABORTED, "destroyed before it was connected");
+	ibal__stream_leave(stream);
+}
+
+/* No task runs any more, so this hook is also the stream's timer. */
+static int teardown(void *state)
+{
+	struct stream *stream = state;
+	struct ibal_io io;
+	bool lingers;
+	int delay_ms;
+
+	stream_lock(stream);
+	delay_ms = ibal__stream_tick(stream);
+	ibal__stream_pump(stream);
+	while (ibal__op_take(&stream->ops, &io)) {
+		stream_unlock(stream);
+		if (stream->attr.on_reclaim)
+			stream->attr.on_reclaim(&io, ibal_obj_context(stream));
+		stream_lock(stream);
+	}
+	lingers = stream->has_cq;
+	stream_unlock(stream);
+	if (lingers)
+		return ibal_obj_wait(stream, delay_ms, "its connection to close");
+	if (stream->ending.status)
+		ibal_log(stream, IBAL_LOG_INFO, "closed without the peer's receipt: %s",
+			 stream->why);
+	return 0;
+}
+
+static void release(void *state)
+{
+	struct stream *stream = state;
+
+	ibal__ops_free(&stream->ops);
+	free(stream->outbox);
+	free(stream->inbox);
+	pthread_mutex_destroy(&stream->lock);
+}
+
+static void dump(void *state, struct ibal_dumper *dumper)
+{
+	static const char *const phases[] = { "connecting", "greeting", "open", "ended" };
+	struct stream *stream = state;
+	const struct protocol *protocol = &stream->protocol;
+
+	stream_lock(stream);
+	ibal_dump_string(dumper, "phase", phases[stream->phase]);
+	if (stream->ending.status)
+		ibal_dump_string(dumper, "cause", stream->why);
+	ibal_dump_number(dumper, "operations", stream->ops.outstanding);
+	ibal_dump_number(dumper, "written", stream->counters.written);
+	ibal_dump_number(dumper, "read", stream->counters.read);
+	ibal_dump_number(dumper, "credit", protocol_room(protocol));
+	ibal_dump_number(dumper, "unread", protocol_unread(protocol));
+	ibal_dump_number(dumper, "offers", protocol_open_offers(protocol));
+	ibal_dump_number(dumper, "end_sent", protocol->out.ended);
+	ibal_dump_number(dumper, "end_received", protocol->in.ended);
+	stream_unlock(stream);
+}
+
+const struct ibal_class ibal__stream_class = {
+	.name = "stream",
+	.size = sizeof(struct stream),
+	.closing = closing,
+	.teardown = teardown,
+	.release = release,
+	.dump = dump,
+};
+
+static void run_delivery(void *arg, unsigned reasons)
 {
 	(void)reasons;
 	stream_lock(arg);
 	ibal__stream_deliver_and_leave(arg);
 }
 
-static void run_clock(void *arg, unsigned reasons)
+static void run_timers(void *arg, unsigned reasons)
 {
 	struct stream *stream = arg;
 
 	(void)reasons;
 	stream_lock(stream);
-	ibal_task_set_timer(&stream->clock, ibal__stream_tick(stream));
+	ibal_task_set_timer(&stream->timer_task, ibal__stream_tick(stream));
 	ibal__stream_leave(stream);
 }
 
@@ -81,8 +166,8 @@ static int make(ibal_pd_t pd, const struct ibal_stream_attr *attr, const ibal_st
 	stream->protocol.window = stream->attr.window;
 	pthread_mutex_init(&stream->lock, NULL);
 	ibal__ops_init(&stream->ops);
-	ibal_task_init(&stream->courier, stream, 0, run_courier, stream);
-	ibal_task_init(&stream->clock, stream, IBAL_TASK_WHILE_CLOSING, run_clock, stream);
+	ibal_task_init(&stream->delivery_task, stream, 0, run_delivery, stream);
+	ibal_task_init(&stream->timer_task, stream, IBAL_TASK_WHILE_CLOSING, run_timers, stream);
 	*made = stream;
 	return 0;
 }
@@ -94,7 +179,7 @@ static int prepare(struct stream *stream, struct ibal_conn_attr *conn, uint8_t *
 	const struct wire_hello hello = {
 		.window = stream->attr.window,
 		.takes_offers = stream->attr.zero_copy_threshold != IBAL_STREAM_ALWAYS_COPY,
-		.wants_probes = stream->lends_loosely,
+		.wants_probes = stream->sends_after_dereg,
 		.ring_key = stream->inbox_key,
 		.ring_address = (uintptr_t)stream->inbox,
 		.user_data = stream->attr.conn.private_data,
@@ -115,21 +200,11 @@ static int prepare(struct stream *stream, struct ibal_conn_attr *conn, uint8_t *
 	return err;
 }
 
-static int conclude(struct stream *stream, int err, ibal_stream_t *handle)
+static int commit_or_abort(struct stream *stream, int err, ibal_stream_t *handle)
 {
 	if (!err)
 		return ibal_obj_commit(stream, &handle->obj);
 	ibal_obj_abort(stream);
-	return err;
-}
-
-/* size bytes of stream->private_data hold the hello. */
-static int meet(struct stream *stream, size_t size, char *why)
-{
-	int err = ibal__wire_get_hello(stream->private_data, size, &stream->peer, why);
-
-	if (!err)
-		stream->protocol.window = min_u32(stream->attr.window, stream->peer.window);
 	return err;
 }
 
@@ -146,11 +221,11 @@ int ibal_stream_connect(ibal_pd_t pd, const struct sockaddr *peer,
 	err = prepare(made, &conn, hello);
 	if (!err)
 		err = ibal_qp_connect(made->qp, peer, &conn);
-	return conclude(made, err, stream);
+	return commit_or_abort(made, err, stream);
 }
 
 /* The refusal carries a hello, from which a peer of another version can tell what is wrong. */
-static int vet(struct stream *stream, ibal_connreq_t request)
+static int check_request(struct stream *stream, ibal_connreq_t request)
 {
 	uint8_t hello[IBAL_PORTABLE_PRIVATE_DATA];
 	struct ibal_conn_attr refusal = { .private_data = hello };
@@ -163,7 +238,7 @@ static int vet(struct stream *stream, ibal_connreq_t request)
 		return err;
 	if (!stream->attr.port)
 		stream->attr.port = peer.port;
-	err = meet(stream, peer.private_data_len, why);
+	err = ibal__stream_parse_hello(stream, peer.private_data_len, why);
 	if (!err)
 		return 0;
 	refusal.private_data_len =
@@ -183,12 +258,12 @@ int ibal_stream_accept(ibal_pd_t pd, ibal_connreq_t request, const struct ibal_s
 	if (err)
 		return err;
 	made->accepted = true;
-	err = vet(made, request);
+	err = check_request(made, request);
 	if (!err)
 		err = prepare(made, &conn, hello);
 	if (!err)
 		err = ibal_qp_accept(made->qp, request, &conn);
-	return conclude(made, err, stream);
+	return commit_or_abort(made, err, stream);
 }
 
 int ibal_stream_get_private_data(const struct ibal_peer *peer, const void **data)
@@ -205,76 +280,4 @@ int ibal_stream_get_private_data(const struct ibal_peer *peer, const void **data
 	if (data)
 		*data = hello.user_data;
 	return (int)hello.user_length;
-}
-
-static size_t keep_private_data(struct stream *stream, const struct ibal_event *event)
-{
-	size_t size = min_size(event->private_data_len, sizeof(stream->private_data));
-
-	if (size)
-		memcpy(stream->private_data, event->private_data, size);
-	return size;
-}
-
-void ibal__stream_connected(struct stream *stream, const struct ibal_event *event)
-{
-	char why[WIRE_WHY_SIZE];
-	int err;
-
-	if (stream->accepted) {
-		stream->phase = PHASE_GREETING;
-		ibal__stream_set_alarm(stream, ALARM_GREETING, stream->attr.conn.timeout_ms);
-		return;
-	}
-	err = meet(stream, keep_private_data(stream, event), why);
-	if (err) {
-		ibal__stream_end(stream, err, "%s", why);
-		return;
-	}
-	stream->phase = PHASE_OPEN;
-	stream->connected_due = true;
-	ibal__stream_greet(stream);
-}
-
-static void connect_failed(struct stream *stream, const struct ibal_event *event)
-{
-	size_t size = keep_private_data(stream, event);
-	char why[WIRE_WHY_SIZE];
-
-	if (meet(stream, size, why) == -EPROTONOSUPPORT) {
-		ibal__stream_end(stream, -EPROTONOSUPPORT, "%s", why);
-		return;
-	}
-	stream->ending.private_data = size ? stream->private_data : NULL;
-	stream->ending.private_data_len = size;
-	stream->ending.reject_reason = event->reject_reason;
-	ibal__stream_end(stream, event->status, "cannot connect: %s",
-			 strerror_r(-event->status, why, sizeof(why)));
-}
-
-/* However the QP has ended, the stream's end is orderly only if the peer has said so. */
-void ibal__stream_disconnected(struct stream *stream, const struct ibal_event *event)
-{
-	char text[WIRE_WHY_SIZE];
-
-	if (stream->protocol.bye_received) {
-		ibal__stream_end(stream, 0, "closed");
-		return;
-	}
-	stream->ending.wc_status = event->wc_status;
-	if (!event->status) {
-		ibal__stream_end(stream, -ECONNRESET,
-				 "the peer went away without closing the stream");
-	} else if (event->status != -EIO && stream->phase == PHASE_CONNECTING) {
-		connect_failed(stream, event);
-	} else if (event->status != -EIO) {
-		ibal__stream_end(stream, event->status, "the connection was lost: %s",
-				 strerror_r(-event->status, text, sizeof(text)));
-	} else if (event->wc_status == IBV_WC_LOC_LEN_ERR) {
-		ibal__stream_end(stream, -EPROTO, "the peer sent a message of more than %d bytes",
-				 WIRE_MESSAGE_SIZE);
-	} else {
-		ibal__stream_end(stream, -EIO, "the connection failed: %s",
-				 ibv_wc_status_str(event->wc_status));
-	}
 }

@@ -1,5 +1,14 @@
 /*
- * A stream's state, and what its files ask of each other.
+ * A stream's state, and what its files ask of each other. Each calls only those above it here:
+ *
+ *	wire.c, protocol.c	the messages, and which may be sent next
+ *	op.c			the queues of reads and writes
+ *	copy.c, zero_copy.c	moving an operation's bytes: through the rings, or by RDMA read
+ *	pump.c			posting what is due, and ending the stream
+ *	deliver.c		calling the user
+ *	timer.c			deadlines
+ *	link.c			the CQ, the MRs and the QP, and their handlers
+ *	stream.c, calls.c	the class, and the public calls
  *
  * The CQ, the QP and the MRs do not depend on the stream, because they must outlive its destroy to
  * send what is left. They all depend on the CQ, and the stream's teardown waits for that.
@@ -33,12 +42,12 @@ enum phase {
 };
 
 /* What a timer is for. */
-enum alarm {
-	ALARM_GREETING,
-	ALARM_WRITE_CANCEL,
-	ALARM_READ_CANCEL,
-	ALARM_CLOSE,
-	ALARM_KINDS,
+enum timer {
+	TIMER_GREETING,
+	TIMER_WRITE_CANCEL,
+	TIMER_READ_CANCEL,
+	TIMER_CLOSE,
+	TIMER_KINDS,
 };
 
 /* The memory that only this end's device reaches. */
@@ -48,8 +57,8 @@ struct outbox {
 	uint8_t ring[];
 };
 
-/* An operation's buffer, registered for one offer or one RDMA read. */
-struct loan {
+/* An operation's buffer, registered for one zero-copy transfer: an offer or an RDMA read. */
+struct transfer {
 	struct op *op;
 	ibal_mr_t mr;
 	int piece; /* of its vector, and the part of that */
@@ -71,20 +80,20 @@ struct stream {
 	uint8_t *inbox; /* the ring that the peer writes */
 	uint32_t outbox_key, inbox_key;
 	unsigned source_access, sink_access, message_flags;
-	bool lends_loosely; /* its device may send from a buffer that is no longer registered */
-	struct ibal_task courier, clock;
+	bool sends_after_dereg; /* its device may send from a buffer that is no longer registered */
+	struct ibal_task delivery_task, timer_task;
 
 	pthread_mutex_t lock;
 	enum phase phase;
 	struct protocol protocol;
 	struct wire_hello peer;
 	struct ops ops;
-	struct loan lent[WIRE_MAX_OFFERS]; /* numbered as the offers are */
-	struct loan fetches[STREAM_FETCHES];
+	struct transfer offered[WIRE_MAX_OFFERS]; /* numbered as the offers are */
+	struct transfer fetches[STREAM_FETCHES];
 	uint32_t fetches_posted, fetches_arrived, fetches_probed, fetches_done; /* descending */
 	uint64_t probe_id; /* of the one that is under way, or 0 */
 	uint64_t sends_posted, sends_returned, recvs_posted;
-	uint64_t alarms[ALARM_KINDS]; /* 0: not set */
+	uint64_t timers[TIMER_KINDS]; /* 0: not set */
 	unsigned greetings;
 	struct ibal_stream_counters counters;
 	bool shut, closing, hung_up, has_cq;
@@ -115,19 +124,55 @@ static inline void stream_unlock(struct stream *stream)
 	pthread_mutex_unlock(&stream->lock);
 }
 
-/* ---- connect.c ---- */
+/* It waits for a loop of reads that still gets bytes, but not for one that ignores the end. */
+static inline bool stream_disconnected_is_next(const struct stream *stream)
+{
+	return stream->disconnected_due &&
+	       stream->ops.outstanding == (stream->read_out ? stream->ops.late : 0);
+}
 
-void ibal__stream_connected(struct stream *stream, const struct ibal_event *event);
-void ibal__stream_disconnected(struct stream *stream, const struct ibal_event *event);
+static inline bool stream_callback_due(const struct stream *stream)
+{
+	return stream->connected_due || !list_empty(&stream->ops.done) ||
+	       stream_disconnected_is_next(stream);
+}
 
-/* ---- link.c: the verbs objects. Opening is done without the lock. ---- */
+/* Has the dispatcher run the callbacks that are due, unless a thread is delivering already. */
+static inline void stream_schedule_delivery(struct stream *stream)
+{
+	if (!stream->delivering && stream_callback_due(stream))
+		ibal_task_defer(&stream->delivery_task);
+}
 
-int ibal__stream_link_open(struct stream *stream);
+/* Whether that buffer of a write is to be offered to the peer instead of copied. */
+static inline bool stream_would_offer(const struct stream *stream, const struct op *write,
+				      int piece)
+{
+	return piece < write->count &&
+	       write->iov[piece].iov_len >= stream->attr.zero_copy_threshold &&
+	       stream->peer.takes_offers && !write->copy_only;
+}
 
-/* ---- pump.c ---- */
+/* The milliseconds until the next timer expires, or -1. */
+static inline int stream_next_timer(const struct stream *stream)
+{
+	uint64_t next = NEVER;
 
-/* Does all that can be done now. Unlocks. */
-void ibal__stream_pump(struct stream *stream);
+	for (int i = 0; i < TIMER_KINDS; i++) {
+		if (stream->timers[i] && stream->timers[i] < next)
+			next = stream->timers[i];
+	}
+	return stream->phase == PHASE_ENDED ? -1 : clock_ms_until(next);
+}
+
+/* Starting a timer that is running does nothing. */
+static inline void stream_start_timer(struct stream *stream, enum timer timer, int delay_ms)
+{
+	if (stream->timers[timer])
+		return;
+	stream->timers[timer] = clock_after(delay_ms);
+	ibal_task_set_timer(&stream->timer_task, stream_next_timer(stream));
+}
 
 /* ---- copy.c ---- */
 
@@ -135,22 +180,28 @@ void ibal__stream_serve_writes(struct stream *stream);
 void ibal__stream_serve_reads(struct stream *stream);
 /* Finishes an operation with that status, at once unless the peer can reach it. */
 void ibal__stream_stop(struct stream *stream, struct op *op, int status);
-void ibal__stream_stop_all(struct stream *stream, struct lane *lane, int status);
+void ibal__stream_stop_all(struct stream *stream, struct op_queue *queue, int status);
 
-/* ---- loan.c: zero-copy ---- */
+/* ---- zero_copy.c ---- */
 
-bool ibal__stream_would_lend(const struct stream *stream, const struct op *write, int piece);
 /* For the thread that pumps. Each returns whether it did anything, and then it unlocked. */
-bool ibal__stream_lend(struct stream *stream);
+bool ibal__stream_offer(struct stream *stream);
 bool ibal__stream_fetch(struct stream *stream, struct ibv_send_wr *wr, struct ibv_sge *sge);
 /* Fills in a probe for all the fetches that have arrived, if one is due. The caller posts it. */
 bool ibal__stream_probe(struct stream *stream, struct ibv_send_wr *wr, struct ibv_sge *sge);
 /* Acts on the answers to this end's offers, and declines the peer's if they are of no use. */
-void ibal__stream_settle_offers(struct stream *stream);
+void ibal__stream_handle_offers(struct stream *stream);
 /* An RDMA read has succeeded. */
 void ibal__stream_fetched(struct stream *stream, uint64_t id);
 /* The QP has gone, and with it any chance of an answer. */
-void ibal__stream_write_off_offers(struct stream *stream);
+void ibal__stream_abandon_offers(struct stream *stream);
+
+/* ---- pump.c ---- */
+
+/* Does all that can be done now. Unlocks. */
+void ibal__stream_pump(struct stream *stream);
+/* Ends the stream. The first call decides the cause. */
+void ibal__stream_end(struct stream *stream, int status, const char *format, ...) IBAL_PRINTF(3, 4);
 
 /* ---- deliver.c ---- */
 
@@ -163,15 +214,18 @@ void ibal__stream_leave(struct stream *stream);
 /* The same, but delivers on this thread if it can. */
 void ibal__stream_deliver_and_leave(struct stream *stream);
 
-/* ---- end.c ---- */
+/* ---- timer.c ---- */
 
-/* The first call decides the cause. */
-void ibal__stream_end(struct stream *stream, int status, const char *format, ...) IBAL_PRINTF(3, 4);
 /* The connector's first message lets the other end send. */
 void ibal__stream_greet(struct stream *stream);
-/* Setting one that is set does nothing. */
-void ibal__stream_set_alarm(struct stream *stream, enum alarm alarm, int delay_ms);
-/* Acts on the alarms that are due, and returns the milliseconds until the next, or -1. */
+/* Acts on the timers that have expired, and returns the milliseconds until the next, or -1. */
 int ibal__stream_tick(struct stream *stream);
+
+/* ---- link.c ---- */
+
+/* Creates the CQ, the MRs and the QP. Called without the lock. */
+int ibal__stream_link_open(struct stream *stream);
+/* Parses the peer's hello, which is size bytes of stream->private_data, and agrees the window. */
+int ibal__stream_parse_hello(struct stream *stream, size_t size, char *why);
 
 #endif

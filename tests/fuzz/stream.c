@@ -65,7 +65,7 @@ static void check_account(const struct protocol *p)
 	require(p->out.freed <= p->out.announced && p->out.announced <= p->out.written);
 	require_le(p->out.written - p->out.freed, p->window);
 	require_le(p->out.messages - p->out.acked, WIRE_DATA_CREDITS);
-	require_le(protocol_lent(p), WIRE_MAX_OFFERS);
+	require_le(protocol_open_offers(p), WIRE_MAX_OFFERS);
 	require(p->in.told <= p->in.consumed && p->in.consumed <= p->in.arrived);
 	require_le(p->in.arrived - p->in.told, p->window);
 	require_le(p->in.offers.made - p->in.offers.answered, WIRE_MAX_OFFERS);
@@ -94,12 +94,12 @@ static bool send_one(struct end *end)
 	return true;
 }
 
-static void settle(struct end *end)
+static void retire_offers(struct end *end)
 {
 	struct outgoing *out = &end->protocol.out;
 
-	while (out->offers_settled != out->offers.answered)
-		end->given += offer_at(&out->offers, out->offers_settled++)->taken;
+	while (out->offers_retired != out->offers.answered)
+		end->given += offer_at(&out->offers, out->offers_retired++)->taken;
 }
 
 static bool receive_one(struct end *end)
@@ -113,7 +113,7 @@ static bool receive_one(struct end *end)
 	memcpy(before, &end->protocol, sizeof(before));
 	if (!ibal__protocol_receive(&end->protocol, peer->wire[peer->head++ % RECEIVES],
 				    WIRE_MESSAGE_SIZE, why)) {
-		settle(end);
+		retire_offers(end);
 		return true;
 	}
 	require_msg(damaged && why[0], "a true message was refused: %s", why);
@@ -143,7 +143,7 @@ static bool fetch(struct end *end, uint32_t amount)
 static void perform(struct end *end, enum act act, uint32_t amount)
 {
 	struct protocol *p = &end->protocol;
-	bool may_write = !p->out.ending && !protocol_lent(p);
+	bool may_write = !p->out.ending && !protocol_open_offers(p);
 
 	if (act == WRITE && may_write) {
 		p->out.written += min_size(amount, protocol_room(p));

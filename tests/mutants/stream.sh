@@ -15,22 +15,23 @@ a_second_deliverer_on_a_stream_is_caught() {
 }
 
 an_update_that_waits_for_credit_is_caught() {
-	mutate al/stream/protocol_send.c 'return !in->ended &&' 'return protocol_room(protocol) &&'
+	mutate al/stream/protocol.c 'return !in->ended &&' 'return protocol_room(protocol) &&'
 	test_fails contract peers_that_have_both_spent_all_credit_and_both_owe_an_update_go_on
 }
 
 a_sequel_that_is_fetched_after_a_short_answer_is_caught() {
-	mutate al/stream/protocol_receive.c 'stopped &= is_sequel' 'stopped = false'
+	mutate al/stream/protocol.c 'stopped &= is_sequel' 'stopped = false'
 	test_fails contract a_stream_is_a_byte_queue_under_random_sizes_cancels_stalls_and_closes
 }
 
 a_buffer_that_comes_back_still_registered_is_caught() {
-	mutate al/stream/loan.c $'ibal_destroy(loan->mr.obj);\n\tloan' 'loan->op->holds--, loan'
+	mutate al/stream/zero_copy.c $'ibal_destroy(transfer->mr.obj);\n\ttransfer' \
+		'transfer->op->refs--, transfer'
 	test_fails contract a_written_buffer_is_out_of_the_peers_reach_when_it_comes_back
 }
 
 a_disconnect_taken_for_the_end_of_the_stream_is_caught() {
-	mutate al/stream/connect.c 'if (stream->protocol.bye_received) {' 'if (!event->status) {'
+	mutate al/stream/link.c 'if (stream->protocol.bye_received) {' 'if (!event->status) {'
 	test_fails contract a_peer_that_goes_without_closing_is_an_error_after_its_bytes_and_never_the_end
 }
 
