@@ -8,7 +8,7 @@
 
 /*
  * The QP owns this memory, so the addresses last as long. The transport hangs on an object that is
- * made from the QP: it goes as soon as the QP ends, and holds the native QP until it has closed.
+ * made from the QP: it goes as soon as the QP ends, and keeps the native QP until it has closed.
  */
 struct conn {
 	struct cm_conn cm;

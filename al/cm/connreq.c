@@ -12,12 +12,12 @@ static const struct cm_data no_data;
 static void connreq_closing(void *state)
 {
 	struct connreq *request = state;
-	struct listener *listener = request->listener;
+	struct backlog *backlog = request->backlog;
 
 	if (!request->answered)
 		request->provider->reject(&request->native, &no_data);
-	if (atomic_fetch_sub(&listener->unanswered, 1) >= listener->backlog)
-		ibal_task_defer(&listener->task);
+	if (atomic_fetch_sub(&backlog->pending, 1) >= backlog->limit)
+		ibal_task_defer(backlog->task);
 }
 
 static void connreq_release(void *state)
@@ -55,7 +55,7 @@ static void time_out(void *arg, unsigned reasons)
 	(void)reasons;
 	if (!ibal_destroy(ibal_obj_handle(request)))
 		ibal_log(request, IBAL_LOG_INFO, "rejects %s: nobody answered within %d ms",
-			 peer_text(request).text, request->listener->timeout_ms);
+			 peer_text(request).text, request->backlog->timeout_ms);
 }
 
 static void describe(struct connreq *request, ibal_obj_t dev)
@@ -72,9 +72,9 @@ static void describe(struct connreq *request, ibal_obj_t dev)
 	request->peer.private_data_len = request->data.length;
 }
 
-static int connreq_new(struct listener *listener, ibal_obj_t device, struct connreq **request)
+static int connreq_new(ibal_obj_t listener, ibal_obj_t device, struct connreq **request)
 {
-	const ibal_obj_t parents[] = { ibal_obj_handle(listener), device };
+	const ibal_obj_t parents[] = { listener, device };
 	struct dev *dev;
 	int err = ibal_pin_as(device, &ibal__dev_class, (void **)&dev);
 
@@ -87,42 +87,28 @@ static int connreq_new(struct listener *listener, ibal_obj_t device, struct conn
 	return err;
 }
 
-/* The state is touched only if the request is still live, and then it is pinned. */
-static void tell_user(struct listener *listener, const struct connreq *request, ibal_obj_t handle)
+int ibal__connreq_create(struct backlog *backlog, ibal_obj_t device,
+			 const struct cm_provider *provider, const struct cm_request *native,
+			 ibal_obj_t *handle, const struct ibal_peer **peer)
 {
-	if (!ibal_callback_begin(handle))
-		return;
-	listener->requests++;
-	listener->on_request((ibal_connreq_t){ handle }, &request->peer,
-			     ibal_obj_context(listener));
-	ibal_callback_end(handle);
-}
-
-void ibal__connreq_offer(struct listener *listener, const struct cm_provider *provider,
-			 struct cm_request *native)
-{
-	const ibal_obj_t device = ibal__listener_find_device(listener, provider, native->device);
 	struct connreq *request;
-	ibal_obj_t handle;
+	const int err = connreq_new(backlog->listener, device, &request);
 
-	if (!device || connreq_new(listener, device, &request)) {
-		ibal_log(listener, IBAL_LOG_INFO, "rejects %s: %s",
-			 ibal__address_text(&native->peer).text,
-			 device ? ibal_last_error() : "it came by a device that is not served");
-		listener->turned_away++;
-		provider->reject(native, &no_data);
-		return;
-	}
-	request->listener = listener;
+	if (err)
+		return err;
+	request->backlog = backlog;
 	request->provider = provider;
 	request->native = *native;
 	describe(request, device);
 	pthread_mutex_init(&request->lock, NULL);
 	ibal_task_init(&request->deadline, request, 0, time_out, request);
-	ibal_task_set_timer(&request->deadline, listener->timeout_ms);
-	listener->unanswered++;
-	if (!ibal_obj_commit(request, &handle))
-		tell_user(listener, request, handle);
+	ibal_task_set_timer(&request->deadline, backlog->timeout_ms);
+	backlog->pending++;
+	*peer = &request->peer;
+	*handle = ibal_obj_handle(request);
+	/* If it fails, the closing hook rejects the request, and the handle is stale. */
+	(void)!ibal_obj_commit(request, handle);
+	return 0;
 }
 
 int ibal__connreq_claim(ibal_connreq_t handle, struct connreq **request)

@@ -3,11 +3,21 @@
 #define AL_CM_CONNREQ_H
 
 #include <pthread.h>
+#include <stdatomic.h>
 
-#include "al/cm/listener.h"
+#include "al/provider/cm_provider.h"
+
+/* What a listener shares with its pending connection requests, which depend on it. */
+struct backlog {
+	ibal_obj_t listener;
+	struct ibal_task *task; /* deferred when a full backlog gets room */
+	unsigned limit;
+	int timeout_ms;
+	atomic_uint pending;
+};
 
 struct connreq {
-	struct listener *listener;
+	struct backlog *backlog;
 	struct adapter *adapter;
 	const struct cm_provider *provider;
 	struct ibal_peer peer;
@@ -20,9 +30,13 @@ struct connreq {
 	struct cm_request native;
 };
 
-/* Makes the object and calls on_request, or else rejects the request. */
-void ibal__connreq_offer(struct listener *listener, const struct cm_provider *provider,
-			 struct cm_request *native);
+/*
+ * After 0 the object owns the native request. It may be destroyed at any moment, or be gone
+ * already, so pin *handle before reading **peer. It sets error text.
+ */
+int ibal__connreq_create(struct backlog *backlog, ibal_obj_t device,
+			 const struct cm_provider *provider, const struct cm_request *native,
+			 ibal_obj_t *handle, const struct ibal_peer **peer);
 
 /* Pins and locks a request that is still unanswered. It sets error text. */
 int ibal__connreq_claim(ibal_connreq_t handle, struct connreq **request);

@@ -1,11 +1,18 @@
-/* Making and ending listeners. */
-#include "al/cm/listener.h"
-
+/*
+ * Listeners. A listener's task takes peers from its listening endpoints, waits for those that are
+ * silent, and passes whole requests to the user. While the backlog is full it takes no peer, so
+ * that the others wait in the kernel at no cost.
+ */
 #include <errno.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
+#include <unistd.h>
 
+#include "al/cm/connreq.h"
 #include "al/core/class_ext.h"
 #include "al/verbs/dev.h"
+#include "complib/list.h"
 
 #define DEFAULT_BACKLOG 128
 #define DEFAULT_TIMEOUT_MS 10000
@@ -13,32 +20,68 @@
 #define KERNEL_BACKLOG 1024
 /* A port that is free for one transport can be taken for another: siw also needs it from TCP. */
 #define PORT_ATTEMPTS 8
+/* The verbs devices share one endpoint, and the soft ones another. */
+#define MAX_ENDPOINTS 2
+/* Of an instance's devices, the oldest that are served: listing them must not need memory. */
+#define MAX_DEVICES 256
+#define PEERS_PER_TURN 32
 
-/* Here and not in teardown, so that a reference to the listener does not keep peers waiting. */
-static void listener_closing(void *state)
-{
-	ibal__lobby_close(state);
-}
+/*
+ * Silence is counted in ticks of the listener's timer, and not by the clock, so that a stall of the
+ * host's loop costs a peer only one tick.
+ */
+#define TICK_MS 100
+#define SILENCE_TICKS 50
+#define MAX_SILENT 128
+/* With no room for another silent peer, the oldest has only this long. */
+#define CROWDED_SILENCE_TICKS 5
+/* A flood is over when no peer has had to make room for this long. */
+#define FLOOD_TICKS 2
 
-static void listener_dump(void *state, struct ibal_dumper *dumper)
-{
-	const struct listener *listener = state;
-
-	ibal_dump_string(dumper, "address", ibal__address_text(&listener->address).text);
-	ibal_dump_number(dumper, "requests", listener->requests);
-	ibal_dump_number(dumper, "unanswered", listener->unanswered);
-	ibal_dump_number(dumper, "silent", listener->silent);
-	ibal_dump_number(dumper, "turned_away", listener->turned_away);
-}
-
-static const struct ibal_class listener_class = {
-	.name = "listener",
-	.size = sizeof(struct listener),
-	.closing = listener_closing,
-	.dump = listener_dump,
+struct endpoint {
+	const struct cm_provider *provider; /* NULL once it is closed */
+	struct cm_port port;
 };
 
-int ibal__listener_devices(const struct listener *listener, ibal_obj_t devices[MAX_DEVICES])
+/* A peer that has connected, and has not yet sent a whole request. */
+struct silent_peer {
+	struct list link;
+	const struct cm_provider *provider;
+	uint64_t since; /* a tick */
+	struct cm_request request;
+};
+
+struct listener {
+	ibal_obj_t parent;
+	bool on_one_device;
+	union cm_address address;
+	void (*on_request)(ibal_connreq_t request, const struct ibal_peer *peer, void *context);
+	struct backlog backlog;
+	atomic_uint silent;
+	_Atomic uint64_t requests, turned_away;
+
+	/*
+	 * One task serves the endpoints and the silent peers, through an epoll set of its own, so
+	 * the rest needs no lock and on_request never overlaps itself.
+	 */
+	struct ibal_task task;
+	int epoll_fd;
+	bool watching;	/* the epoll set */
+	bool accepting; /* the endpoints are enabled in it */
+	struct endpoint endpoints[MAX_ENDPOINTS];
+	unsigned endpoint_count;
+	struct list silent_peers; /* oldest first */
+	unsigned silent_limit;
+	uint64_t ticks, flood_until;
+	bool ticking;
+	bool backing_off; /* until the next tick, after an error at an endpoint */
+	bool error_logged;
+};
+
+/* ---- The devices that it serves ---- */
+
+/* Stores their handles, oldest first, and returns how many. */
+static int list_devices(const struct listener *listener, ibal_obj_t devices[MAX_DEVICES])
 {
 	int count = 1;
 
@@ -62,12 +105,371 @@ static int provider_of(ibal_obj_t handle, const struct cm_provider **provider)
 	return err;
 }
 
+/* The oldest that works, has this table and has this name, unless that is empty; or 0. */
+static ibal_obj_t find_device(const struct listener *listener, const struct cm_provider *provider,
+			      const char *name)
+{
+	ibal_obj_t devices[MAX_DEVICES], found = 0;
+	const int count = list_devices(listener, devices);
+
+	for (int i = 0; i < count && !found; i++) {
+		const struct cm_provider *own;
+		struct ibal_dev_info info;
+
+		if (!provider_of(devices[i], &own) && own == provider &&
+		    !ibal_dev_get_info((ibal_dev_t){ devices[i] }, &info) &&
+		    (!*name || !strcmp(name, info.name)))
+			found = devices[i];
+	}
+	return found;
+}
+
+/* ---- Taking peers ---- */
+
+static bool is_full(const struct listener *listener)
+{
+	return listener->backlog.pending >= listener->backlog.limit;
+}
+
+static bool is_crowded(const struct listener *listener)
+{
+	return listener->silent >= listener->silent_limit;
+}
+
+static int control(const struct listener *listener, int op, int fd, uint32_t events, void *tag)
+{
+	struct epoll_event event = { .events = events, .data.ptr = tag };
+
+	return epoll_ctl(listener->epoll_fd, op, fd, &event) ? -errno : 0;
+}
+
+static void end_callback(const ibal_obj_t *handle)
+{
+	ibal_callback_end(*handle);
+}
+
+/* peer is part of the request's state, so it is read only once the request is pinned. */
+static void call_on_request(struct listener *listener, ibal_obj_t request,
+			    const struct ibal_peer *peer)
+{
+	if (!ibal_callback_begin(request))
+		return;
+	const ibal_obj_t pinned ON_EXIT(end_callback) = request;
+
+	listener->requests++;
+	listener->on_request((ibal_connreq_t){ pinned }, peer, ibal_obj_context(listener));
+}
+
+/* Passes a whole request to the user, or else rejects it. */
+static void announce(struct listener *listener, const struct cm_provider *provider,
+		     struct cm_request *native)
+{
+	static const struct cm_data no_data;
+	const ibal_obj_t device = find_device(listener, provider, native->device);
+	const struct address_text from = ibal__address_text(&native->peer);
+	const struct ibal_peer *peer;
+	ibal_obj_t request;
+
+	if (device &&
+	    !ibal__connreq_create(&listener->backlog, device, provider, native, &request, &peer)) {
+		call_on_request(listener, request, peer);
+		return;
+	}
+	listener->turned_away++;
+	provider->reject(native, &no_data);
+	ibal_log(listener, IBAL_LOG_INFO, "rejects %s: %s", from.text,
+		 device ? ibal_last_error() : "it came by a device that is not served");
+}
+
+static void drop_peer(struct listener *listener, const struct cm_provider *provider,
+		      struct cm_request *request, int err)
+{
+	provider->drop(request);
+	listener->turned_away++;
+	ibal_log(listener, IBAL_LOG_INFO, "dropped a peer that made no valid request: %s",
+		 ibal__strerror(err));
+}
+
+static int add_silent_peer(struct listener *listener, const struct cm_provider *provider,
+			   const struct cm_request *request)
+{
+	struct silent_peer *peer = malloc(sizeof(*peer));
+	int err;
+
+	if (!peer)
+		return -ENOMEM;
+	err = control(listener, EPOLL_CTL_ADD, request->fd, EPOLLIN, peer);
+	if (err) {
+		free(peer);
+		return err;
+	}
+	peer->provider = provider;
+	peer->since = listener->ticks;
+	peer->request = *request;
+	list_append(&listener->silent_peers, &peer->link);
+	listener->silent++;
+	return 0;
+}
+
+/* Frees the peer's record, and returns its request. */
+static struct cm_request remove_silent_peer(struct listener *listener, struct silent_peer *peer)
+{
+	const struct cm_request request = peer->request;
+
+	/* By hand, since closing a descriptor leaves it in the set while a forked child has it. */
+	control(listener, EPOLL_CTL_DEL, request.fd, 0, NULL);
+	list_remove(&peer->link);
+	free(peer);
+	if (--listener->silent == 0) {
+		listener->silent_limit = MAX_SILENT;
+		listener->flood_until = 0;
+	}
+	return request;
+}
+
+static struct silent_peer *silent_peer_of(struct list *link)
+{
+	return container_of(link, struct silent_peer, link);
+}
+
+static void read_silent_peer(struct listener *listener, struct silent_peer *peer, bool last_chance)
+{
+	const struct cm_provider *provider = peer->provider;
+	const int err = provider->read_request(&peer->request);
+	struct cm_request request;
+
+	if (err == -EAGAIN && !last_chance)
+		return;
+	request = remove_silent_peer(listener, peer);
+	if (err)
+		drop_peer(listener, provider, &request, err == -EAGAIN ? -ETIMEDOUT : err);
+	else
+		announce(listener, provider, &request);
+}
+
+/*
+ * A crowd may be a burst of honest peers, so at first the listener waits for it. If the oldest
+ * stays silent, it is a flood. Each new peer then pushes out the oldest at once, which empties the
+ * kernel's queue at full speed: an honest peer in that queue has sent its request by then.
+ */
+static void expire_silent_peers(struct listener *listener)
+{
+	while (listener->silent && !is_full(listener)) {
+		const uint64_t age =
+			listener->ticks - silent_peer_of(listener->silent_peers.next)->since;
+
+		if (is_crowded(listener) &&
+		    (age > CROWDED_SILENCE_TICKS || listener->ticks < listener->flood_until))
+			listener->flood_until = listener->ticks + FLOOD_TICKS;
+		else if (age <= SILENCE_TICKS)
+			return;
+		read_silent_peer(listener, silent_peer_of(list_pop(&listener->silent_peers)), true);
+	}
+}
+
+static void read_new_peer(struct listener *listener, const struct cm_provider *provider,
+			  struct cm_request *request)
+{
+	int err = provider->read_request(request);
+
+	if (!err)
+		announce(listener, provider, request);
+	else if (err == -EAGAIN)
+		err = add_silent_peer(listener, provider, request);
+	if (err)
+		drop_peer(listener, provider, request, err);
+}
+
+static void close_endpoint(const struct listener *listener, struct endpoint *endpoint)
+{
+	if (!endpoint->provider)
+		return;
+	if (listener->epoll_fd >= 0)
+		control(listener, EPOLL_CTL_DEL, endpoint->port.fd, 0, NULL);
+	endpoint->provider->unlisten(&endpoint->port);
+	endpoint->provider = NULL;
+}
+
+static void lose_device(struct listener *listener, struct endpoint *endpoint, const char *name)
+{
+	ibal_obj_t devices[MAX_DEVICES];
+	const int count = list_devices(listener, devices);
+
+	for (int i = 0; i < count; i++) {
+		struct dev *dev;
+
+		if (ibal_pin_as(devices[i], &ibal__dev_class, (void **)&dev))
+			continue;
+		if (!strcmp(dev->adapter.info.name, name))
+			adapter_lost(&dev->adapter);
+		ibal_unpin(devices[i]);
+	}
+	if (endpoint->port.device[0])
+		close_endpoint(listener, endpoint);
+}
+
+/* The endpoint stays readable after an error, so without a pause the task would spin. */
+static void back_off(struct listener *listener, int err)
+{
+	const bool logged = listener->error_logged;
+
+	listener->backing_off = true;
+	listener->error_logged = true;
+	/* Silent peers must not keep the descriptors that an honest one needs. */
+	if ((err == -EMFILE || err == -ENFILE) && listener->silent)
+		listener->silent_limit = (listener->silent + 1) / 2;
+	if (!logged)
+		ibal_log(listener, IBAL_LOG_ERROR, "cannot take a peer, and will keep trying: %s",
+			 ibal__strerror(err));
+}
+
+static void take_peers(struct listener *listener, struct endpoint *endpoint)
+{
+	for (int i = 0; i < PEERS_PER_TURN && !is_full(listener) && !is_crowded(listener); i++) {
+		struct cm_request request = { 0 };
+		const int err = endpoint->provider->take(&endpoint->port, &request);
+
+		if (!err) {
+			listener->error_logged = false;
+			read_new_peer(listener, endpoint->provider, &request);
+			expire_silent_peers(listener);
+		} else if (err != -ECONNABORTED) {
+			if (err == -ENODEV)
+				lose_device(listener, endpoint, request.device);
+			else if (err != -EAGAIN)
+				back_off(listener, err);
+			return;
+		}
+	}
+}
+
+static struct endpoint *as_endpoint(struct listener *listener, const void *tag)
+{
+	for (unsigned i = 0; i < listener->endpoint_count; i++)
+		if (tag == &listener->endpoints[i])
+			return &listener->endpoints[i];
+	return NULL;
+}
+
+/* The endpoints come last, since taking a peer can free a silent one that is in ready[]. */
+static void serve_ready(struct listener *listener)
+{
+	struct epoll_event ready[PEERS_PER_TURN];
+	const int count = epoll_wait(listener->epoll_fd, ready, PEERS_PER_TURN, 0);
+	struct endpoint *readable[MAX_ENDPOINTS];
+	unsigned readable_count = 0;
+
+	for (int i = 0; i < count && !is_full(listener); i++) {
+		struct endpoint *endpoint = as_endpoint(listener, ready[i].data.ptr);
+
+		if (endpoint)
+			readable[readable_count++] = endpoint;
+		else
+			read_silent_peer(listener, ready[i].data.ptr, false);
+	}
+	for (unsigned i = 0; i < readable_count; i++)
+		take_peers(listener, readable[i]);
+}
+
+static void set_accepting(struct listener *listener, bool accepting)
+{
+	if (accepting == listener->accepting)
+		return;
+	listener->accepting = accepting;
+	for (unsigned i = 0; i < listener->endpoint_count; i++) {
+		struct endpoint *endpoint = &listener->endpoints[i];
+
+		if (endpoint->provider)
+			control(listener, EPOLL_CTL_MOD, endpoint->port.fd, accepting ? EPOLLIN : 0,
+				endpoint);
+	}
+}
+
+static int watch(struct listener *listener, bool watching)
+{
+	int err = 0;
+
+	if (watching != listener->watching)
+		err = ibal_task_watch(&listener->task, listener->epoll_fd,
+				      watching ? IBAL_TASK_READABLE : 0);
+	if (!err)
+		listener->watching = watching;
+	return err;
+}
+
+/* A full listener is woken by the request that makes room. */
+static void plan_next_turn(struct listener *const *running)
+{
+	struct listener *listener = *running;
+	const bool full = is_full(listener);
+	const int err = watch(listener, !full);
+
+	if (err)
+		back_off(listener, err);
+	set_accepting(listener, !is_crowded(listener) && !listener->backing_off);
+	if (!listener->ticking && (listener->backing_off || (listener->silent && !full))) {
+		listener->ticking = true;
+		ibal_task_set_timer(&listener->task, TICK_MS);
+	}
+}
+
+static void run(void *arg, unsigned reasons)
+{
+	struct listener *const listener ON_EXIT(plan_next_turn) = arg;
+
+	if (reasons & IBAL_TASK_TIMER) {
+		listener->ticks++;
+		listener->ticking = false;
+		listener->backing_off = false;
+	}
+	serve_ready(listener);
+	expire_silent_peers(listener);
+}
+
+/* ---- Starting and stopping ---- */
+
+static int start_task(struct listener *listener)
+{
+	int err;
+
+	ibal_task_init(&listener->task, listener, 0, run, listener);
+	listener->accepting = true;
+	listener->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
+	err = listener->epoll_fd < 0 ? -errno : watch(listener, true);
+	for (unsigned i = 0; i < listener->endpoint_count && !err; i++)
+		err = control(listener, EPOLL_CTL_ADD, listener->endpoints[i].port.fd, EPOLLIN,
+			      &listener->endpoints[i]);
+	if (err)
+		return ibal_set_error(err, "cannot watch for peers on %s: %s",
+				      ibal__address_text(&listener->address).text,
+				      ibal__strerror(err));
+	return 0;
+}
+
+/* It copes with a listener that has not started, or only in part. */
+static void stop_listening(struct listener *listener)
+{
+	while (listener->endpoint_count)
+		close_endpoint(listener, &listener->endpoints[--listener->endpoint_count]);
+	for (struct list *link; (link = list_pop(&listener->silent_peers));) {
+		const struct cm_provider *provider = silent_peer_of(link)->provider;
+		struct cm_request request = remove_silent_peer(listener, silent_peer_of(link));
+
+		provider->drop(&request);
+	}
+	watch(listener, false);
+	if (listener->epoll_fd >= 0)
+		close(listener->epoll_fd);
+	listener->epoll_fd = -1;
+}
+
 /* The devices as one attempt to listen found them. Any may close or be lost while it goes on. */
 struct survey {
 	int count;
 	ibal_obj_t devices[MAX_DEVICES];
 	bool can_connect[MAX_DEVICES];
-	const struct cm_provider *providers[MAX_DOORS]; /* the distinct tables of those that can */
+	const struct cm_provider
+		*providers[MAX_ENDPOINTS]; /* the distinct tables of those that can */
 };
 
 static int take_survey(const struct listener *listener, struct survey *survey)
@@ -75,7 +477,7 @@ static int take_survey(const struct listener *listener, struct survey *survey)
 	int err;
 
 	memset(survey, 0, sizeof(*survey));
-	err = survey->count = ibal__listener_devices(listener, survey->devices);
+	err = survey->count = list_devices(listener, survey->devices);
 	if (!survey->count)
 		return ibal_set_error(-ENODEV, "cannot listen: the instance has no device open");
 	for (int i = 0; i < survey->count; i++) {
@@ -110,41 +512,41 @@ static bool are_all_open(const struct survey *survey)
 	return true;
 }
 
-static int open_door(struct listener *listener, const struct survey *survey,
-		     const struct cm_provider *provider)
+static int open_endpoint(struct listener *listener, const struct survey *survey,
+			 const struct cm_provider *provider)
 {
-	struct door *door = &listener->doors[listener->door_count];
+	struct endpoint *endpoint = &listener->endpoints[listener->endpoint_count];
 	int err;
 
-	door->port = (struct cm_port){ .address = listener->address };
-	err = provider->listen(&door->port, KERNEL_BACKLOG);
+	endpoint->port = (struct cm_port){ .address = listener->address };
+	err = provider->listen(&endpoint->port, KERNEL_BACKLOG);
 	if (err)
 		return err;
-	door->provider = provider;
-	listener->door_count++;
-	ibal__address_set_port(&listener->address, cm_address_port(&door->port.address));
-	if (!door->port.device[0] || has_device(survey, door->port.device))
+	endpoint->provider = provider;
+	listener->endpoint_count++;
+	ibal__address_set_port(&listener->address, cm_address_port(&endpoint->port.address));
+	if (!endpoint->port.device[0] || has_device(survey, endpoint->port.device))
 		return 0;
 
-	provider->unlisten(&door->port);
-	door->provider = NULL;
-	listener->door_count--;
+	provider->unlisten(&endpoint->port);
+	endpoint->provider = NULL;
+	listener->endpoint_count--;
 	return ibal_set_error(-EADDRNOTAVAIL,
 			      "cannot listen on %s: it belongs to %s, so listen on that device",
-			      ibal__address_text(&listener->address).text, door->port.device);
+			      ibal__address_text(&listener->address).text, endpoint->port.device);
 }
 
 /* An address need not suit every kind of device, as long as it suits one. */
-static int open_doors(struct listener *listener, const struct survey *survey)
+static int open_endpoints(struct listener *listener, const struct survey *survey)
 {
 	int err = 0;
 
-	for (int i = 0; i < MAX_DOORS && survey->providers[i]; i++) {
-		err = open_door(listener, survey, survey->providers[i]);
+	for (int i = 0; i < MAX_ENDPOINTS && survey->providers[i]; i++) {
+		err = open_endpoint(listener, survey, survey->providers[i]);
 		if (err && err != -EADDRNOTAVAIL && err != -ENODEV)
 			return err;
 	}
-	return listener->door_count ? 0 : err;
+	return listener->endpoint_count ? 0 : err;
 }
 
 static int try_listening(struct listener *listener, struct survey *survey)
@@ -154,8 +556,8 @@ static int try_listening(struct listener *listener, struct survey *survey)
 
 	if (err)
 		return err;
-	while ((err = open_doors(listener, survey)) == -EADDRINUSE && --attempts) {
-		ibal__lobby_close(listener);
+	while ((err = open_endpoints(listener, survey)) == -EADDRINUSE && --attempts) {
+		stop_listening(listener);
 		ibal__address_set_port(&listener->address, 0);
 	}
 	return err;
@@ -173,29 +575,37 @@ static int start_listening(struct listener *listener)
 			return ibal__fail_handle(listener->parent);
 		if (listener->on_one_device || are_all_open(&survey))
 			return err;
-		ibal__lobby_close(listener);
+		stop_listening(listener);
 		listener->address = asked;
 	}
-	return ibal__lobby_open(listener);
+	return start_task(listener);
 }
 
-ibal_obj_t ibal__listener_find_device(const struct listener *listener,
-				      const struct cm_provider *provider, const char *name)
+/* ---- The object ---- */
+
+/* Here and not in teardown, so that a reference to the listener does not keep peers waiting. */
+static void listener_closing(void *state)
 {
-	ibal_obj_t devices[MAX_DEVICES], found = 0;
-	const int count = ibal__listener_devices(listener, devices);
-
-	for (int i = 0; i < count && !found; i++) {
-		const struct cm_provider *own;
-		struct ibal_dev_info info;
-
-		if (!provider_of(devices[i], &own) && own == provider &&
-		    !ibal_dev_get_info((ibal_dev_t){ devices[i] }, &info) &&
-		    (!*name || !strcmp(name, info.name)))
-			found = devices[i];
-	}
-	return found;
+	stop_listening(state);
 }
+
+static void listener_dump(void *state, struct ibal_dumper *dumper)
+{
+	const struct listener *listener = state;
+
+	ibal_dump_string(dumper, "address", ibal__address_text(&listener->address).text);
+	ibal_dump_number(dumper, "requests", listener->requests);
+	ibal_dump_number(dumper, "unanswered", listener->backlog.pending);
+	ibal_dump_number(dumper, "silent", listener->silent);
+	ibal_dump_number(dumper, "turned_away", listener->turned_away);
+}
+
+static const struct ibal_class listener_class = {
+	.name = "listener",
+	.size = sizeof(struct listener),
+	.closing = listener_closing,
+	.dump = listener_dump,
+};
 
 static int check_parent(ibal_obj_t parent, bool *is_device)
 {
@@ -244,10 +654,13 @@ int ibal_listener_create(ibal_obj_t parent, const struct ibal_listener_attr *att
 	state->on_one_device = on_one_device;
 	state->address = address;
 	state->on_request = attr->on_request;
-	state->timeout_ms = attr->timeout_ms ? attr->timeout_ms : DEFAULT_TIMEOUT_MS;
-	state->backlog = attr->backlog ? (unsigned)attr->backlog : DEFAULT_BACKLOG;
+	state->backlog.listener = ibal_obj_handle(state);
+	state->backlog.task = &state->task;
+	state->backlog.limit = attr->backlog ? (unsigned)attr->backlog : DEFAULT_BACKLOG;
+	state->backlog.timeout_ms = attr->timeout_ms ? attr->timeout_ms : DEFAULT_TIMEOUT_MS;
+	state->silent_limit = MAX_SILENT;
 	state->epoll_fd = -1;
-	list_init(&state->arrivals);
+	list_init(&state->silent_peers);
 
 	err = start_listening(state);
 	if (err) {

@@ -2,6 +2,5 @@
 lib_sources += al/cm/conn.c
 lib_sources += al/cm/connreq.c
 lib_sources += al/cm/find.c
-lib_sources += al/cm/lobby.c
 lib_sources += al/cm/listener.c
 lib_sources += al/cm/connect.c
