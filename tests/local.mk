@@ -60,6 +60,7 @@ include tests/fuzz/local.mk
 include tests/bench/local.mk
 include tests/counting/local.mk
 include tests/adapter/local.mk
+include tests/mlx5/local.mk
 include tests/guest/local.mk
 include tests/property/local.mk
 include tests/explore/local.mk
