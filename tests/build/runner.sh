@@ -43,6 +43,21 @@ only_real_passes_are_counted() {
 	[ "$(tally 1 'FAIL: a\nFAIL: b\n')" = '0 passed, 2 failed' ]
 }
 
+# total_of LOG: succeeds if a suite that printed this would.
+total_of() {
+	printf '%b' "$1" >"$tmp/run.log"
+	"$srcdir/tests/support/report" total "$tmp"
+}
+
+a_suite_succeeds_only_if_something_passed_and_nothing_failed() {
+	local log
+
+	total_of 'PASS: a\nSKIP: b\n'
+	for log in '' 'SKIP: a\n' 'PASS: a\nFAIL: b\n'; do
+		! total_of "$log" || fail "it succeeded with: $log"
+	done
+}
+
 a_digest_repeats_failures_and_counts_as_none() {
 	printf 'PASS: a\n' >"$tmp/good.log"
 	[ -z "$("$srcdir/tests/support/report" digest "$tmp")" ]
@@ -66,6 +81,7 @@ tsan) run_tests a_data_race_fails_its_test ;;
 *)
 	run_tests a_test_passes_only_by_returning a_skip_gives_its_reason \
 		a_mistyped_name_is_an_error only_real_passes_are_counted \
+		a_suite_succeeds_only_if_something_passed_and_nothing_failed \
 		a_digest_repeats_failures_and_counts_as_none
 	;;
 esac
