@@ -18,6 +18,8 @@ struct end {
 };
 
 static ibal_t al;
+static ibal_pd_t pd;
+static ibal_cq_t cq;
 static uv_poll_t watcher;
 static struct end client, server;
 static uint64_t bounces;
@@ -73,20 +75,14 @@ static void on_event(ibal_obj_t qp, const struct ibal_event *event, void *contex
 	ibal_destroy(al.obj);
 }
 
-static void on_request(ibal_connreq_t request, const struct ibal_peer *peer, void *context)
-{
-	(void)peer;
-	(void)context;
-	must(ibal_qp_accept(server.qp, request, NULL));
-}
-
-static void make_end(struct end *end, ibal_pd_t pd, ibal_cq_t cq)
+static void make_end(struct end *end, uint8_t port)
 {
 	struct ibal_mr_attr mr_attr = { .addr = &end->inbox,
 					.length = sizeof(end->inbox),
 					.access = IBV_ACCESS_LOCAL_WRITE };
 	struct ibal_qp_attr qp_attr = { .obj.context = end,
 					.send_cq = cq,
+					.port = port,
 					.on_completion = on_completion,
 					.on_event = on_event };
 	ibal_mr_t mr;
@@ -97,6 +93,13 @@ static void make_end(struct end *end, ibal_pd_t pd, ibal_cq_t cq)
 	expect(end);
 }
 
+static void on_request(ibal_connreq_t request, const struct ibal_peer *peer, void *context)
+{
+	(void)context;
+	make_end(&server, peer->port);
+	must(ibal_qp_accept(server.qp, request, NULL));
+}
+
 static void start(const struct sockaddr_in *own)
 {
 	struct ibal_listener_attr attr = { .address = (const struct sockaddr *)own,
@@ -104,14 +107,11 @@ static void start(const struct sockaddr_in *own)
 	struct sockaddr_storage address;
 	ibal_listener_t listener;
 	ibal_dev_t dev;
-	ibal_pd_t pd;
-	ibal_cq_t cq;
 
 	must(ibal_dev_open(al, NULL, NULL, &dev));
 	must(ibal_pd_create(dev, NULL, &pd));
 	must(ibal_cq_create(dev, NULL, &cq));
-	make_end(&client, pd, cq);
-	make_end(&server, pd, cq);
+	make_end(&client, 0);
 	must(ibal_listener_create(dev.obj, &attr, &listener));
 	must(ibal_listener_get_addr(listener, &address));
 	must(ibal_qp_connect(client.qp, (const struct sockaddr *)&address, NULL));

@@ -128,12 +128,13 @@ static void on_destroyed(void *context)
 	conns_freed++;
 }
 
-static ibal_qp_t new_conn(void)
+static ibal_qp_t new_conn(uint8_t port)
 {
 	struct conn *conn = calloc(1, sizeof(*conn));
 	struct ibal_qp_attr attr = {
 		.obj = { .context = conn, .on_closing = on_closing, .on_destroyed = on_destroyed },
 		.send_cq = this_core->cq,
+		.port = port,
 		.on_completion = on_completion,
 		.on_reclaim = on_reclaim,
 		.on_event = on_event,
@@ -161,6 +162,15 @@ static void on_request(ibal_connreq_t request, const struct ibal_peer *peer, voi
 		ibal_connreq_reject(request, NULL);
 }
 
+/* The QP must be on the port that the request came by. */
+static void accept_here(ibal_connreq_t request)
+{
+	struct ibal_peer peer;
+
+	must(ibal_connreq_get_peer(request, &peer, NULL, 0));
+	must(ibal_qp_accept(new_conn(peer.port), request, NULL));
+}
+
 static void listen_and_call(void)
 {
 	struct ibal_listener_attr attr = { .address = (const struct sockaddr *)&own,
@@ -171,7 +181,7 @@ static void listen_and_call(void)
 	must(ibal_listener_create(this_core->dev.obj, &attr, &listener));
 	must(ibal_listener_get_addr(listener, &address));
 	for (int i = 0; i < CONNECTIONS; i++)
-		must(ibal_qp_connect(new_conn(), (const struct sockaddr *)&address, NULL));
+		must(ibal_qp_connect(new_conn(0), (const struct sockaddr *)&address, NULL));
 }
 
 static void *run_core(void *arg)
@@ -187,7 +197,7 @@ static void *run_core(void *arg)
 
 		work += must(ibal_progress(core->al, 0));
 		if (request.obj)
-			must(ibal_qp_accept(new_conn(), request, NULL));
+			accept_here(request);
 		/* A thread that really has a core to itself would spin. */
 		if (!work)
 			sched_yield();

@@ -100,13 +100,14 @@ static int accept_client(ibal_qp_t qp, struct client *client, ibal_connreq_t req
 }
 
 /* The QP owns the MR and the client, so destroying it is all the cleaning up that there is. */
-static int add_client(ibal_connreq_t request)
+static int add_client(ibal_connreq_t request, uint8_t port)
 {
 	struct client *client = calloc(1, sizeof(*client));
 	const struct ibal_qp_attr attr = {
 		.obj = { .context = client, .on_destroyed = free },
 		.send_cq = cq,
 		.cap = { .max_send_wr = 16, .max_recv_wr = 1 },
+		.port = port,
 		.on_completion = on_completion,
 		.on_event = on_event,
 	};
@@ -132,9 +133,8 @@ static int add_client(ibal_connreq_t request)
 
 static void on_request(ibal_connreq_t request, const struct ibal_peer *peer, void *context)
 {
-	(void)peer;
 	(void)context;
-	if (add_client(request))
+	if (add_client(request, peer->port))
 		ibal_connreq_reject(request, NULL);
 }
 
