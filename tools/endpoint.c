@@ -3,7 +3,6 @@
 #include <ctype.h>
 #include <errno.h>
 #include <inttypes.h>
-#include <netdb.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -83,12 +82,26 @@ uint64_t parse_number(const char *text, const char *what, uint64_t least, uint64
 	return value << shift;
 }
 
+static bool says(const void *data, size_t length, const char *text)
+{
+	return text && length == strlen(text) && memcmp(data, text, length) == 0;
+}
+
+static void send_private_data(struct endpoint *endpoint, const char *text)
+{
+	endpoint->attr.conn.private_data = text;
+	endpoint->attr.conn.private_data_len = text ? strlen(text) : 0;
+}
+
 static void on_event(ibal_obj_t stream, const struct ibal_event *event, void *context)
 {
 	struct endpoint *endpoint = context;
 
 	(void)stream;
 	endpoint->connected |= event->type == IBAL_EVENT_CONNECTED;
+	if (event->type == IBAL_EVENT_CONNECTED && !endpoint->address.listens)
+		endpoint->agreed =
+			says(event->private_data, event->private_data_len, endpoint->consent);
 	if (event->type != IBAL_EVENT_DISCONNECTED)
 		return;
 	endpoint->ended = true;
@@ -143,13 +156,18 @@ static bool await_connection(struct endpoint *endpoint)
 static void on_request(ibal_connreq_t request, const struct ibal_peer *peer, void *context)
 {
 	struct endpoint *endpoint = context;
+	const void *data;
 	ibal_pd_t pd;
-	int err;
+	int length, err;
 
 	if (endpoint->stream.obj) {
 		ibal_connreq_reject(request, NULL);
 		return;
 	}
+	length = ibal_stream_get_private_data(peer, &data);
+	endpoint->agreed = length >= 0 && says(data, (size_t)length, endpoint->offer);
+	send_private_data(endpoint, endpoint->agreed ? endpoint->consent : NULL);
+	endpoint->attr.port = peer->port;
 	pd = make_pd(endpoint, peer->dev);
 	err = ibal_stream_accept(pd, request, &endpoint->attr, &endpoint->stream);
 	if (!err)
@@ -177,29 +195,29 @@ static void open_every_adapter(struct endpoint *endpoint)
 
 static void announce(const struct endpoint *endpoint)
 {
-	char host[NI_MAXHOST], port[NI_MAXSERV];
 	struct sockaddr_storage address;
+	char text[ADDRESS_TEXT];
 
 	must(ibal_listener_get_addr(endpoint->listener, &address));
-	if (!getnameinfo((struct sockaddr *)&address, sizeof(address), host, sizeof(host), port,
-			 sizeof(port), NI_NUMERICHOST | NI_NUMERICSERV))
-		note("listening on %s port %s", host, port);
+	address_describe(&address, text);
+	note("listening on %s", text);
 }
 
 static void accept_one(struct endpoint *endpoint, const struct addrinfo *found)
 {
-	const struct ibal_listener_attr attr = {
-		.obj.context = endpoint,
-		.address = found->ai_addr,
-		.on_request = on_request,
-	};
+	struct ibal_listener_attr attr = { .obj.context = endpoint, .on_request = on_request };
+	int err;
 
 	if (endpoint->device)
 		open_device(endpoint, endpoint->device);
 	else
 		open_every_adapter(endpoint);
-	must(ibal_listener_create(endpoint->al.obj, &attr, &endpoint->listener));
-	if (endpoint->verbose || strtoul(endpoint->port, NULL, 10) == 0)
+	do {
+		attr.address = found->ai_addr;
+		err = ibal_listener_create(endpoint->al.obj, &attr, &endpoint->listener);
+	} while (address_try_next_listener(err, &found));
+	must(err);
+	if (endpoint->verbose || !address_port(attr.address))
 		announce(endpoint);
 	while (!await_connection(endpoint))
 		note("%s", endpoint->why);
@@ -217,6 +235,7 @@ static bool try_address(struct endpoint *endpoint, const struct sockaddr *addres
 		return false;
 	}
 	dev = open_device(endpoint, endpoint->device ? endpoint->device : info.name);
+	endpoint->attr.port = address_device_port(address, dev);
 	if (ibal_stream_connect(make_pd(endpoint, dev), address, &endpoint->attr,
 				&endpoint->stream))
 		snprintf(endpoint->why, sizeof(endpoint->why), "%s", ibal_last_error());
@@ -228,33 +247,31 @@ static bool try_address(struct endpoint *endpoint, const struct sockaddr *addres
 
 static void connect_one(struct endpoint *endpoint, const struct addrinfo *found)
 {
+	const unsigned port = address_port(found->ai_addr);
+
+	send_private_data(endpoint, endpoint->offer);
 	for (; found; found = found->ai_next) {
 		if (try_address(endpoint, found->ai_addr))
 			return;
 	}
-	die("%s port %s: %s", endpoint->host, endpoint->port, endpoint->why);
+	die("%s port %u: %s", endpoint->address.text, port, endpoint->why);
 }
 
 void endpoint_open(struct endpoint *endpoint)
 {
-	const struct addrinfo hints = { .ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM };
-	const char *host = endpoint->host ? endpoint->host : "0.0.0.0";
 	const char *named = getenv("IBAL_DEVICE");
 	struct addrinfo *found;
-	char port[NI_MAXSERV];
-	int err;
+	const int err = address_resolve(&endpoint->address, &found);
 
-	snprintf(port, sizeof(port), "%" PRIu64,
-		 parse_number(endpoint->port, "the port", !endpoint->listens, UINT16_MAX));
-	err = getaddrinfo(host, port, &hints, &found);
-	if (err)
-		die("cannot resolve %s: %s", host, gai_strerror(err));
+	if (err == -EINVAL)
+		misuse("%s", ibal_last_error());
+	must(err);
 	if (!endpoint->device && named && *named)
 		endpoint->device = named;
 	endpoint->attr.obj.context = endpoint;
 	endpoint->attr.on_event = on_event;
 	must(ibal_open(NULL, &endpoint->al));
-	if (endpoint->listens)
+	if (endpoint->address.listens)
 		accept_one(endpoint, found);
 	else
 		connect_one(endpoint, found);

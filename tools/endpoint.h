@@ -2,23 +2,30 @@
 #ifndef TOOLS_ENDPOINT_H
 #define TOOLS_ENDPOINT_H
 
-#include <ibal/ibal.h>
+#include "tools/address.h"
 
 #define EXIT_MISUSE 2
 
 /* The instance has no thread, so callbacks run only in endpoint_open() and endpoint_step(). */
 struct endpoint {
 	/* For the tool to set. attr.on_io gets the endpoint as its context. */
-	const char *device, *host, *port;
-	bool listens, verbose;
+	const char *device;
+	struct address_request address;
+	bool verbose;
 	struct ibal_stream_attr attr;
+	/*
+	 * Optional private data, which agrees on an extension. The connecting end sends the offer,
+	 * and a listener that gets it sends the consent.
+	 */
+	const char *offer, *consent;
 
 	ibal_t al;
 	ibal_listener_t listener;
 	ibal_stream_t stream;
 	char device_name[IBAL_DEV_NAME_MAX];
 	bool connected, ended;
-	int status; /* once it has ended */
+	bool agreed; /* on the extension */
+	int status;  /* once it has ended */
 	char why[512];
 };
 

@@ -26,7 +26,7 @@ a_bad_option_gets_a_message_and_status_2() {
 		'--threads -1' '--seconds -1' '--seconds nan' '--seconds soon' '--seed=' \
 		'--seed 18446744073709551616' '--port 0' '--port 99' '--gid-index 256' \
 		'--scenario nothing' '--scenario trees,' '--scenario listen' '--device nothing' \
-		'--quirks nothing' '--address localhost' '--listen 127.0.0.1' '--listen ::1:5' \
+		'--quirks nothing' '--address=' '--listen 127.0.0.1:' '--listen [::1]5' \
 		'--listen [::1:5' '--listen 127.0.0.1:65536' '--connect 127.0.0.1:0' \
 		'--address 127.0.0.1 --listen 127.0.0.1:0' '--listen 127.0.0.1:0 --scenario trees' \
 		'--hang-seconds 0'; do

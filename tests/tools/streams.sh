@@ -112,6 +112,28 @@ both_cats_fail_if_the_output_cannot_be_written() {
 	grep 'cannot write standard output: No space left' "$tmp/server"
 }
 
+# So few bytes fit in the window, and the receiver has nothing to send: only its receipt can tell.
+a_short_transfer_to_a_full_disk_fails_at_both_ends() {
+	for _ in {1..10}; do
+		serve /dev/null /dev/full ./ibal-cat -l $host 0
+		echo hello | exits_with 1 ./ibal-cat $host "$port"
+		exits_with 1 wait "$server"
+		echo hello >"$tmp/hello"
+		serve "$tmp/hello" /dev/null ./ibal-cat -l $host 0
+		exits_with 1 ./ibal-cat $host "$port" </dev/null >/dev/full
+		exits_with 1 wait "$server"
+	done
+}
+
+cat_exchanges_plain_bytes_with_any_other_stream() {
+	serve /dev/null "$tmp/pattern" ./ibal-cat -l $host 0
+	./ibal-ttcp -t -l 1000 -n 300 -p "$port" $host
+	wait "$server"
+	serve /dev/null /dev/null ./ibal-ttcp -r -l 1000 -n 300 -p 0 $host
+	./ibal-cat $host "$port" <"$tmp/pattern"
+	wait "$server"
+}
+
 a_listening_cat_turns_a_stranger_away_and_goes_on() {
 	serve /dev/null "$tmp/out" ./ibal-cat -l $host 0
 	exits_with 1 ./ibal-ping -c -a $host -p "$port" -C 1
@@ -158,6 +180,8 @@ run_tests the_run_that_corrupted_sdp_delivers_20480000_exact_bytes \
 	cat_carries_bulk_to_a_slow_reader_in_under_32_mib \
 	killing_either_cat_makes_the_other_fail \
 	both_cats_fail_if_the_output_cannot_be_written \
+	a_short_transfer_to_a_full_disk_fails_at_both_ends \
+	cat_exchanges_plain_bytes_with_any_other_stream \
 	a_listening_cat_turns_a_stranger_away_and_goes_on \
 	cat_explains_a_server_that_is_no_stream_or_is_gone \
 	the_stream_tools_explain_a_bad_command_line

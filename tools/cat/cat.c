@@ -1,7 +1,14 @@
 /*
  * ibal-cat: netcat over a stream. Standard input and output each have a thread that may block, so
  * that the main one always answers the peer.
+ *
+ * A stream's orderly close says only that the peer's library has the bytes. So two ibal-cats agree,
+ * in their private data, to use receipts. Data then travels in frames, each after a 32-bit
+ * big-endian length, and an empty frame ends it. That frees the stream's shutdown to serve as the
+ * receipt: an end shuts down only when it has also written and closed its output. Any other peer,
+ * such as an ibal-cat of the first release, exchanges plain bytes.
  */
+#include <endian.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <getopt.h>
@@ -12,6 +19,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 #include "tools/endpoint.h"
@@ -21,8 +29,9 @@
 static const char usage[] =
 	"usage: ibal-cat [OPTION...] HOST PORT\n"
 	"       ibal-cat [OPTION...] -l [HOST] PORT\n"
+	"HOST:PORT and [IPV6]:PORT work too.\n"
 	"Copies standard input to the peer, and the peer's bytes to standard output, until both\n"
-	"have ended. The exit status is 1 if either was cut short.\n"
+	"have ended. The exit status is 1 if either was cut short or not written.\n"
 	"\n"
 	"  -l, --listen          wait for one peer; port 0 picks a port and prints it\n"
 	"  -d, --device NAME     a verbs device or \"soft\"; default $IBAL_DEVICE, else by address\n"
@@ -38,10 +47,11 @@ struct flow {
 	char buffer[BUFFER_SIZE];
 };
 
-static struct endpoint endpoint;
+static struct endpoint endpoint = { .offer = "ibal-cat receipts?",
+				    .consent = "ibal-cat receipts!" };
 static struct flow input, output;
 static atomic_bool input_ended;
-static bool output_ended;
+static bool output_ended, output_closed;
 
 static void on_io(ibal_stream_t stream, const struct ibal_io *io, void *context)
 {
@@ -70,19 +80,38 @@ static void retry_or_die(int fd, short events, const char *what)
 		die("cannot %s: %s", what, strerror(errno));
 }
 
+/* With receipts, each direction calls this when it has finished. The second sends the receipt. */
+static void finish_direction(void)
+{
+	static atomic_bool other_finished;
+
+	if (atomic_exchange(&other_finished, true))
+		ibal_stream_shutdown(endpoint.stream);
+}
+
+static bool send_buffer(size_t length)
+{
+	uint32_t header = htobe32((uint32_t)length);
+	const struct iovec iov[] = { { &header, endpoint.agreed ? sizeof(header) : 0 },
+				     { input.buffer, length } };
+
+	return !ibal_stream_write(endpoint.stream, iov, 2, 0) && !await_io(&input)->status;
+}
+
 /* If the stream fails, the main thread reports it, after the output that is still due. */
 static void *send_input(void *unused)
 {
 	for (ssize_t got; (got = read(STDIN_FILENO, input.buffer, BUFFER_SIZE));) {
-		const struct iovec iov = { input.buffer, (size_t)got };
-
 		if (got < 0)
 			retry_or_die(STDIN_FILENO, POLLIN, "read standard input");
-		else if (ibal_stream_write(endpoint.stream, &iov, 1, 0) || await_io(&input)->status)
+		else if (!send_buffer((size_t)got))
 			return unused;
 	}
 	input_ended = true;
-	ibal_stream_shutdown(endpoint.stream);
+	if (!endpoint.agreed)
+		ibal_stream_shutdown(endpoint.stream);
+	else if (send_buffer(0))
+		finish_direction();
 	return unused;
 }
 
@@ -100,17 +129,53 @@ static void write_out(const char *bytes, size_t length)
 	}
 }
 
+/* The next program in the pipeline may be what our input waits for. */
+static void close_output(void)
+{
+	if (close(STDOUT_FILENO))
+		die("cannot write standard output: %s", strerror(errno));
+	output_closed = true;
+}
+
+/* A read can end anywhere in a frame, or in its header. */
+static void write_out_frames(const char *bytes, size_t length)
+{
+	static size_t header_bytes;
+	static uint32_t frame_left;
+
+	for (const char *end = bytes + length; bytes < end;) {
+		if (output_closed)
+			die("the peer sent bytes after the end of its data");
+		if (header_bytes < sizeof(frame_left)) {
+			frame_left = frame_left << 8 | (unsigned char)*bytes++;
+			if (++header_bytes == sizeof(frame_left) && !frame_left) {
+				close_output();
+				finish_direction();
+			}
+			continue;
+		}
+		length = MIN((size_t)(end - bytes), frame_left);
+		write_out(bytes, length);
+		bytes += length;
+		frame_left -= (uint32_t)length;
+		if (!frame_left)
+			header_bytes = 0;
+	}
+}
+
 static void *receive_output(void *unused)
 {
 	const struct iovec iov = { output.buffer, BUFFER_SIZE };
 
 	do {
 		must(ibal_stream_read(endpoint.stream, &iov, 1, 0));
-		write_out(output.buffer, await_io(&output)->bytes);
+		if (endpoint.agreed)
+			write_out_frames(output.buffer, await_io(&output)->bytes);
+		else
+			write_out(output.buffer, await_io(&output)->bytes);
 	} while (output.io.bytes);
-	/* The next program in the pipeline may be what our input waits for. */
-	if (!output.io.status && close(STDOUT_FILENO))
-		die("cannot write standard output: %s", strerror(errno));
+	if (!output.io.status && !endpoint.agreed)
+		close_output();
 	return unused;
 }
 
@@ -129,7 +194,7 @@ static void parse(int argc, char **argv)
 	opterr = 0;
 	for (int c; (c = getopt_long(argc, argv, "ld:w:vh", options, NULL)) != -1;) {
 		if (c == 'l') {
-			endpoint.listens = true;
+			endpoint.address.listens = true;
 		} else if (c == 'd') {
 			endpoint.device = optarg;
 		} else if (c == 'w') {
@@ -144,10 +209,15 @@ static void parse(int argc, char **argv)
 		}
 	}
 	words = argc - optind;
-	if (words != 2 && !(words == 1 && endpoint.listens))
+	if (words != 1 && words != 2)
 		misuse("give a host and a port, or -l and a port");
-	endpoint.host = words == 2 ? argv[optind] : NULL;
-	endpoint.port = argv[argc - 1];
+	if (words == 1 && endpoint.address.listens &&
+	    !argv[optind][strspn(argv[optind], "0123456789")]) {
+		endpoint.address.port = argv[optind];
+	} else {
+		endpoint.address.text = argv[optind];
+		endpoint.address.port = argv[optind + 1];
+	}
 }
 
 static void start(struct flow *flow, void *(*run)(void *))
@@ -178,8 +248,8 @@ int main(int argc, char **argv)
 	pthread_join(output.thread, NULL);
 	if (endpoint.status)
 		die("the transfer was cut: %s", endpoint.why);
-	if (!input_ended)
-		die("the transfer was cut: the peer closed before the end of the input");
+	if (!input_ended || !output_closed)
+		die("the transfer was cut: the peer closed before the end of the data");
 	endpoint_close(&endpoint);
 	return EXIT_SUCCESS;
 }

@@ -2,7 +2,6 @@
 #include <errno.h>
 #include <getopt.h>
 #include <limits.h>
-#include <netdb.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -23,7 +22,7 @@ static const char usage[] =
 	"\n"
 	"  -s, --server          wait for a client\n"
 	"  -c, --client          connect to a server\n"
-	"  -a, --address HOST    the server's name or address; a server's default is all\n"
+	"  -a, --address HOST    the server, as HOST or HOST:PORT; a server's default is all\n"
 	"  -p, --port PORT       default 7174; a server takes 0 for any\n"
 	"  -d, --device NAME     a verbs device or \"soft\"; default $IBAL_DEVICE, else by address\n"
 	"  -P, --persistent      serve any number of clients, until interrupted\n"
@@ -50,10 +49,17 @@ static const struct option options[] = {
 	{ 0 },
 };
 
+static bool will_try_another_address(const struct ping *ping)
+{
+	return !ping->server && !ping->connected && ping->address && ping->address->ai_next;
+}
+
 void ping_fail(struct ping *ping, const char *format, ...)
 {
 	va_list args;
 
+	if (will_try_another_address(ping))
+		return;
 	va_start(args, format);
 	fputs("ibal-ping: ", stderr);
 	vfprintf(stderr, format, args);
@@ -84,23 +90,22 @@ static unsigned long number(int option, unsigned long least, unsigned long most)
 	misuse(why);
 }
 
-static void resolve(struct ping *ping, const char *host, const char *port)
+static void resolve(struct ping *ping, const struct address_request *request)
 {
-	const struct addrinfo hints = { .ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM };
-	struct addrinfo *found;
-	const int err = getaddrinfo(host, port, &hints, &found);
+	const int err = address_resolve(request, &ping->addresses);
 
+	if (err == -EINVAL)
+		misuse(ibal_last_error());
 	if (err) {
-		ping_fail(ping, "cannot resolve %s: %s", host, gai_strerror(err));
+		ping_fail(ping, "%s", ibal_last_error());
 		exit(1);
 	}
-	memcpy(&ping->address, found->ai_addr, found->ai_addrlen);
-	freeaddrinfo(found);
+	ping->address = ping->addresses;
 }
 
 static void parse(struct ping *ping, int argc, char **argv)
 {
-	const char *host = NULL, *port = "7174";
+	struct address_request address = { .default_port = "7174" };
 	bool client = false;
 
 	for (int c; (c = getopt_long(argc, argv, "sca:p:d:PC:S:Vt:vh", options, NULL)) != -1;) {
@@ -112,11 +117,10 @@ static void parse(struct ping *ping, int argc, char **argv)
 			client = true;
 			break;
 		case 'a':
-			host = optarg;
+			address.text = optarg;
 			break;
 		case 'p':
-			number(c, 0, UINT16_MAX);
-			port = optarg;
+			address.port = optarg;
 			break;
 		case 'd':
 			ping->device = optarg;
@@ -150,9 +154,10 @@ static void parse(struct ping *ping, int argc, char **argv)
 		misuse("it takes only options; give the address with -a");
 	if (client == ping->server)
 		misuse("give one of -s and -c");
-	if (client && (!host || ping->persistent))
-		misuse(host ? "-P is for a server" : "a client needs -a ADDRESS");
-	resolve(ping, host ? host : "0.0.0.0", port);
+	if (client && (!address.text || ping->persistent))
+		misuse(address.text ? "-P is for a server" : "a client needs -a ADDRESS");
+	address.listens = ping->server;
+	resolve(ping, &address);
 }
 
 static void on_device_event(ibal_obj_t dev, const struct ibal_event *event, void *context)
@@ -190,23 +195,25 @@ static int open_verbs_devices(struct ping *ping)
 
 static int start_server(struct ping *ping)
 {
-	const struct ibal_listener_attr attr = {
-		.obj.context = ping,
-		.address = (const struct sockaddr *)&ping->address,
-		.on_request = ping_accept,
-	};
-	char host[NI_MAXHOST], port[NI_MAXSERV];
+	struct ibal_listener_attr attr = { .obj.context = ping, .on_request = ping_accept };
+	struct sockaddr_storage address;
+	char text[ADDRESS_TEXT];
 	ibal_dev_t dev;
 	int err = ping->device ? open_device(ping, ping->device, &dev) : open_verbs_devices(ping);
 
-	if (!err)
+	if (err)
+		return err;
+	do {
+		attr.address = ping->address->ai_addr;
 		err = ibal_listener_create(ping->al.obj, &attr, &ping->listener);
+	} while (address_try_next_listener(err, &ping->address));
 	if (!err)
-		err = ibal_listener_get_addr(ping->listener, &ping->address);
-	if (!err && !getnameinfo(attr.address, sizeof(ping->address), host, sizeof(host), port,
-				 sizeof(port), NI_NUMERICHOST | NI_NUMERICSERV))
-		printf("listening on %s port %s\n", host, port);
-	return err;
+		err = ibal_listener_get_addr(ping->listener, &address);
+	if (err)
+		return err;
+	address_describe(&address, text);
+	printf("listening on %s\n", text);
+	return 0;
 }
 
 static int start_client(struct ping *ping)
@@ -216,7 +223,7 @@ static int start_client(struct ping *ping)
 	int err = 0;
 
 	if (!ping->device)
-		err = ibal_dev_find((const struct sockaddr *)&ping->address, &info, NULL);
+		err = ibal_dev_find(ping->address->ai_addr, &info, NULL);
 	if (!err)
 		err = open_device(ping, ping->device ? ping->device : info.name, &dev);
 	if (!err)
@@ -239,22 +246,30 @@ static int catch_stops(void)
 	return fd;
 }
 
-/* The library starts no thread here: it is one more descriptor in the program's own loop. */
-static void run(struct ping *ping, int stop_fd)
+/*
+ * The library starts no thread here: it is one more descriptor in the program's own loop. Returns
+ * false if the program was told to stop.
+ */
+static bool run(struct ping *ping, int stop_fd)
 {
 	struct pollfd fds[] = { { .fd = ibal_fd(ping->al), .events = POLLIN },
 				{ .fd = stop_fd, .events = POLLIN } };
+	const int err = ping->server ? start_server(ping) : start_client(ping);
 
-	while (!ping->done && !fds[1].revents) {
+	if (err)
+		ping_fail(ping, "%s%s", ibal_last_error(),
+			  err == -ENODEV && !ping->device ? " (-d soft needs none)" : "");
+	while (!err && !ping->done && !fds[1].revents) {
 		if (poll(fds, 2, -1) > 0 && fds[0].revents)
 			ibal_progress(ping->al, 0);
 	}
+	return !fds[1].revents;
 }
 
 int main(int argc, char **argv)
 {
 	struct ping ping = { .size = 64, .device = getenv("IBAL_DEVICE") };
-	int err, stop_fd;
+	int stop_fd;
 
 	if (ping.device && !*ping.device)
 		ping.device = NULL;
@@ -266,12 +281,10 @@ int main(int argc, char **argv)
 	}
 	/* Before the port is printed, since a script may stop the server as soon as it is. */
 	stop_fd = catch_stops();
-	err = ping.server ? start_server(&ping) : start_client(&ping);
-	if (err)
-		ping_fail(&ping, "%s%s", ibal_last_error(),
-			  err == -ENODEV && !ping.device ? " (-d soft needs none)" : "");
-	else
-		run(&ping, stop_fd);
+	while (run(&ping, stop_fd) && will_try_another_address(&ping)) {
+		ping.address = ping.address->ai_next;
+		ping.done = false;
+	}
 	if (stop_fd >= 0)
 		close(stop_fd);
 	/*
@@ -279,5 +292,6 @@ int main(int argc, char **argv)
 	 */
 	if (ibal_close(ping.al, CLOSE_MS) && !ping.failed)
 		ping_fail(&ping, "%s", ibal_last_error());
+	freeaddrinfo(ping.addresses);
 	return ping.failed;
 }

@@ -2,7 +2,7 @@
 #ifndef TOOLS_PING_H
 #define TOOLS_PING_H
 
-#include <ibal/ibal.h>
+#include "tools/address.h"
 
 /* As rping. The least leaves room for the text that starts each round. */
 #define PING_MIN_SIZE 24
@@ -11,14 +11,15 @@
 struct ping {
 	bool server, persistent, verbose, validate;
 	const char *device;
-	struct sockaddr_storage address;
-	unsigned long count; /* 0: until interrupted */
+	struct addrinfo *addresses;
+	const struct addrinfo *address; /* the one in use */
+	unsigned long count;		/* 0: until interrupted */
 	uint32_t size;
 	int timeout_ms;
 
 	ibal_t al;
 	ibal_listener_t listener;
-	bool done, failed;
+	bool connected, done, failed;
 };
 
 /* Both report a failure themselves. */

@@ -197,6 +197,7 @@ static void on_event(ibal_obj_t qp, const struct ibal_event *event, void *contex
 	if (event->type != IBAL_EVENT_CONNECTED)
 		return;
 	session->started = ibal_now();
+	session->ping->connected = true;
 	if (!session->ping->server)
 		start_round(session);
 }
@@ -281,13 +282,14 @@ static struct advert advertise(const struct session *session, const char *buffer
 void ping_connect(struct ping *ping, ibal_dev_t dev)
 {
 	const struct ibal_conn_attr attr = { .timeout_ms = ping->timeout_ms };
-	struct session *session = open_session(ping, dev, 0);
+	const struct sockaddr *address = ping->address->ai_addr;
+	struct session *session = open_session(ping, dev, address_device_port(address, dev));
 
 	if (!session)
 		return;
 	session->messages.source = advertise(session, session->text);
 	session->messages.sink = advertise(session, session->text + ping->size);
-	if (ibal_qp_connect(session->qp, (const struct sockaddr *)&ping->address, &attr))
+	if (ibal_qp_connect(session->qp, address, &attr))
 		give_up(session, ibal_last_error());
 }
 

@@ -13,6 +13,7 @@ void accept_as(const struct role *role, ibal_connreq_t request, const struct gre
 	if (kind_has_room(&qps)) {
 		struct qp_plan plan = qp_plan_at_random(role);
 
+		plan.port = greeting->port;
 		qp = qp_create(&plan);
 	}
 	accepted = qp && greet_accept(qp, request, greeting);
@@ -52,6 +53,7 @@ void answer_a_request(void)
 		return;
 	if (!greeting_read(&greeting, peer.private_data, peer.private_data_len))
 		fail("a request's private data changed after on_request");
+	greeting.port = peer.port;
 	answer(request, &greeting);
 }
 
@@ -67,8 +69,10 @@ static void on_event(struct qp *qp, const struct ibal_event *event)
 
 	qp_require(qp, event->type != IBAL_EVENT_CONNECTED || wish < WISH_REJECT,
 		   "it was connected although the peer turned it down");
-	if (greeting_read(&reply, event->private_data, event->private_data_len))
+	if (greeting_read(&reply, event->private_data, event->private_data_len)) {
 		qp_require(qp, reply.wish == wish, "it got the answer to another request");
+		connect_answered(qp);
+	}
 	busy_on_event(qp, event);
 }
 
@@ -88,7 +92,7 @@ void connect_wishing(enum wish wish, int timeout_ms)
 	if (!timeout_ms)
 		timeout_ms = CONNECT_TIMEOUT_MS;
 	if (qp && options.connect)
-		qp_let_go(qp, greet_connect(qp, &options.address, greeting, timeout_ms));
+		qp_let_go(qp, connect_to_remote(qp, greeting, timeout_ms));
 	else if (qp)
 		qp_let_go(qp,
 			  connect_to_listener(qp, board_pick(&listeners), greeting, timeout_ms));

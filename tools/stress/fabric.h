@@ -89,6 +89,7 @@ struct role {
 struct qp_plan {
 	ibal_obj_t pd, send_cq, recv_cq, srq;
 	uint32_t send_depth, recv_depth;
+	uint8_t port; /* 0: that of --port */
 	bool selective;
 	const struct role *role;
 	void *user;
@@ -102,8 +103,9 @@ struct qp {
 	uint8_t *memory;
 	uint32_t lkey, qp_num, max_inline, lifespan;
 	struct card own, peer;
-	_Atomic ibal_obj_t partner; /* if it is in this process */
-	atomic_bool ready;	    /* qp_create() is done with it */
+	const struct addrinfo *remote; /* of --connect */
+	_Atomic ibal_obj_t partner;    /* if it is in this process */
+	atomic_bool ready;	       /* qp_create() is done with it */
 	atomic_bool knows_peer, by_address, connected, ended;
 	atomic_uint returned;
 	uint32_t next_message[LANES];
@@ -157,6 +159,7 @@ struct greeting {
 	struct card card;
 	uint32_t wish;	   /* the scenario's own */
 	ibal_obj_t target; /* for pair_join() */
+	uint8_t port;	   /* not sent: the device's port that the request came by */
 };
 
 struct listener {
@@ -172,9 +175,10 @@ bool greeting_read(struct greeting *greeting, const void *data, size_t length);
 /* On options.address. Gives a reference, or NULL. */
 struct listener *listener_create(void (*handler)(ibal_connreq_t, const struct greeting *));
 /* The greeting's card is filled in from the QP. */
-bool greet_connect(struct qp *qp, const struct sockaddr_storage *address, struct greeting greeting,
-		   int timeout_ms);
 bool connect_to_listener(struct qp *qp, ibal_obj_t obj, struct greeting greeting, int timeout_ms);
+/* To --connect. Its addresses take turns until connect_answered() has named one. */
+bool connect_to_remote(struct qp *qp, struct greeting greeting, int timeout_ms);
+void connect_answered(const struct qp *qp);
 bool greet_accept(struct qp *qp, ibal_connreq_t request, const struct greeting *theirs);
 void greet_reject(ibal_connreq_t request, uint32_t wish);
 

@@ -16,6 +16,8 @@ struct kind listeners = {
 	.limit = 8,
 };
 
+static const struct addrinfo *_Atomic answering;
+
 static uint64_t digest(const uint64_t *words)
 {
 	uint64_t sum = PROTOCOL;
@@ -58,7 +60,7 @@ bool greeting_read(struct greeting *greeting, const void *data, size_t length)
 static void on_request(ibal_connreq_t request, const struct ibal_peer *peer, void *context)
 {
 	struct listener *listener = context_enter(context);
-	struct greeting greeting;
+	struct greeting greeting = { .port = peer->port };
 
 	if (atomic_exchange(&listener->in_request, true))
 		fail("two on_request calls of one listener overlap");
@@ -74,10 +76,7 @@ static void on_request(ibal_connreq_t request, const struct ibal_peer *peer, voi
 
 struct listener *listener_create(void (*handler)(ibal_connreq_t, const struct greeting *))
 {
-	struct ibal_listener_attr attr = {
-		.address = (const struct sockaddr *)&options.address,
-		.on_request = on_request,
-	};
+	struct ibal_listener_attr attr = { .on_request = on_request };
 	struct listener *listener = node_new(&listeners, &attr.obj);
 	struct node *node = &listener->node;
 	int err;
@@ -87,8 +86,11 @@ struct listener *listener_create(void (*handler)(ibal_connreq_t, const struct gr
 		node_abandon(node);
 		return NULL;
 	}
-	err = ibal_listener_create(world.dev.obj, &attr, &node->handle.listener);
 	/* Before the workers start there are no races or faults, so the address is to blame. */
+	do {
+		attr.address = options.address->ai_addr;
+		err = ibal_listener_create(world.dev.obj, &attr, &node->handle.listener);
+	} while (!world.begun && address_try_next_listener(err, &options.address));
 	if (err && !world.begun)
 		refuse("%s", ibal_last_error());
 	if (!node_born(node, err, "ibal_listener_create"))
@@ -106,21 +108,31 @@ static void turn_away(ibal_connreq_t request, const struct greeting *greeting)
 	greet_reject(request, greeting->wish);
 }
 
+/* Gives the first address of --connect that a verbs device leads to. It looks them all up. */
+static const struct addrinfo *find_a_route(void)
+{
+	const struct addrinfo *first = NULL;
+	struct ibal_dev_info info;
+
+	for (const struct addrinfo *found = options.addresses; found; found = found->ai_next)
+		if (!ibal_dev_find(found->ai_addr, &info, NULL) && !first)
+			first = found;
+	if (!first)
+		refuse("%s", ibal_last_error());
+	return first;
+}
+
 /* librdmacm opens a device for good when an address first leads to it. */
 void fabric_probe(void)
 {
-	struct ibal_dev_info info;
-	struct listener *listener;
-
-	if (options.address.ss_family == AF_UNSPEC)
+	if (!options.address)
 		return;
-	if (!options.connect) {
-		listener = listener_create(turn_away);
-		node_put(&listener->node);
-	} else if (!(world.info.features & IBAL_DEV_SOFT) &&
-		   ibal_dev_find((const struct sockaddr *)&options.address, &info, NULL)) {
-		refuse("%s", ibal_last_error());
-	}
+	if (!options.connect)
+		node_put(&listener_create(turn_away)->node);
+	else if (!(world.info.features & IBAL_DEV_SOFT))
+		options.address = find_a_route();
+	if (!options.port)
+		options.port = address_device_port(options.address->ai_addr, world.dev);
 }
 
 static bool began(int err, const char *call)
@@ -128,8 +140,8 @@ static bool began(int err, const char *call)
 	return !(options.faults && err == -ENOTCONN) && succeeded(err, call);
 }
 
-bool greet_connect(struct qp *qp, const struct sockaddr_storage *address, struct greeting greeting,
-		   int timeout_ms)
+static int greet_connect(struct qp *qp, const struct sockaddr *address, struct greeting greeting,
+			 int timeout_ms)
 {
 	struct ibal_conn_attr attr;
 	uint64_t words[WORDS];
@@ -138,8 +150,37 @@ bool greet_connect(struct qp *qp, const struct sockaddr_storage *address, struct
 	attr = greeting_write(words, &greeting);
 	attr.timeout_ms = timeout_ms;
 	qp->by_address = true;
-	return began(ibal_qp_connect(qp->node.handle.qp, (const struct sockaddr *)address, &attr),
-		     "ibal_qp_connect");
+	return ibal_qp_connect(qp->node.handle.qp, address, &attr);
+}
+
+static const struct addrinfo *next_remote(void)
+{
+	static const struct addrinfo *_Atomic next;
+	const struct addrinfo *remote = next;
+
+	if (!remote)
+		remote = options.addresses;
+	next = remote->ai_next;
+	return remote;
+}
+
+bool connect_to_remote(struct qp *qp, struct greeting greeting, int timeout_ms)
+{
+	const struct addrinfo *known = answering;
+	int err;
+
+	qp->remote = known ? known : next_remote();
+	err = greet_connect(qp, qp->remote->ai_addr, greeting, timeout_ms);
+	/* This host may be unable to use some addresses of a name. */
+	if (err && !known && options.addresses->ai_next)
+		return false;
+	return began(err, "ibal_qp_connect");
+}
+
+void connect_answered(const struct qp *qp)
+{
+	if (qp->remote)
+		answering = qp->remote;
 }
 
 /* The QP keeps the listener's port from passing to a stranger while the connect is on its way. */
@@ -151,7 +192,9 @@ bool connect_to_listener(struct qp *qp, ibal_obj_t obj, struct greeting greeting
 	if (!listener)
 		return false;
 	connecting = node_keep(&qp->node, obj) &&
-		     greet_connect(qp, &listener->address, greeting, timeout_ms);
+		     began(greet_connect(qp, (const struct sockaddr *)&listener->address, greeting,
+					 timeout_ms),
+			   "ibal_qp_connect");
 	node_put(&listener->node);
 	return connecting;
 }

@@ -1,5 +1,6 @@
 # One line for each file.
 stress_sources =
+stress_sources += tools/address.c
 stress_sources += tools/stress/board.c
 stress_sources += tools/stress/complete.c
 stress_sources += tools/stress/connections.c

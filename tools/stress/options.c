@@ -1,14 +1,14 @@
 /* The command line. */
-#include <arpa/inet.h>
 #include <ctype.h>
 #include <getopt.h>
-#include <netdb.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "tools/stress/stress.h"
+
+#define DEFAULT_PORT "7471"
 
 struct options options = { .threads = 4, .seconds = 10, .gid_index = -1, .hang_seconds = 30 };
 
@@ -24,10 +24,10 @@ static const char usage[] =
 	"  --seed N            for every random choice (from the clock)\n"
 	"  --scenario A,B      run only these (all that the device supports)\n"
 	"  --list              list the scenarios and the quirks\n"
-	"  --address IP        the device's own address, to connect within this host\n"
+	"  --address HOST      the device's own address, to connect within this host\n"
 	"                      (soft: loopback)\n"
-	"  --listen IP:PORT    be one side of a run across two hosts; port 0 picks one\n"
-	"  --connect IP:PORT   be the other side; an IPv6 address goes in [brackets]\n"
+	"  --listen HOST:PORT  be one side of a run across two hosts; port 0 picks one (7471)\n"
+	"  --connect HOST:PORT be the other side\n"
 	"  --quirks A,B        soft: misbehave as real devices do\n"
 	"  --faults            soft: fail calls and requests, cut connections, unplug the device\n"
 	"  --hang-seconds N    time without any progress that counts as a hang (30)\n"
@@ -93,39 +93,29 @@ static double duration(const char *text)
 	return value;
 }
 
-static void parse_address(const char *option, const char *host, const char *port)
+void options_resolve(const struct address_request *request)
 {
-	const struct addrinfo hints = { .ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM };
-	struct addrinfo *found;
-
-	if (options.address.ss_family != AF_UNSPEC)
+	if (options.addresses)
 		refuse("give only one of --address, --listen and --connect");
-	if (getaddrinfo(host, port, &hints, &found))
-		refuse("%s takes a numeric IPv4 or IPv6 address, not \"%s\"", option, host);
-	memcpy(&options.address, found->ai_addr, found->ai_addrlen);
-	freeaddrinfo(found);
+	if (address_resolve(request, &options.addresses))
+		refuse("%s", ibal_last_error());
+	options.address = options.addresses;
 }
 
-static void parse_endpoint(const char *option, char *text, unsigned least_port)
+static void parse_address(const char *text, bool listens)
 {
-	char *colon = strrchr(text, ':');
-	bool bracketed = *text == '[';
-
-	if (!colon || (bracketed ? colon[-1] != ']' : colon != strchr(text, ':')))
-		refuse("%s takes IPV4:PORT or [IPV6]:PORT, not \"%s\"", option, text);
-	number("the port", colon + 1, least_port, UINT16_MAX);
-	*(bracketed ? colon - 1 : colon) = '\0';
-	parse_address(option, bracketed ? text + 1 : text, colon + 1);
+	options_resolve(&(struct address_request){
+		.text = text, .default_port = DEFAULT_PORT, .listens = listens });
 }
 
-void address_format(const struct sockaddr_storage *address, char *text, size_t room)
+/* A run has many listeners at a time, so each picks its own port. */
+static void parse_own_address(const char *text)
 {
-	char host[NI_MAXHOST] = "?", port[NI_MAXSERV] = "?";
-
-	getnameinfo((const struct sockaddr *)address, sizeof(*address), host, sizeof(host), port,
-		    sizeof(port), NI_NUMERICHOST | NI_NUMERICSERV);
-	(void)snprintf(text, room, address->ss_family == AF_INET6 ? "[%s]:%s" : "%s:%s", host,
-		       port);
+	parse_address(text, true);
+	if (!*text || strrchr(text, ':') == text)
+		refuse("--address needs a host");
+	for (struct addrinfo *found = options.addresses; found; found = found->ai_next)
+		((struct sockaddr_in *)found->ai_addr)->sin_port = 0;
 }
 
 static void choose(char *names)
@@ -194,14 +184,14 @@ static void apply(int option, char *value)
 		choose(value);
 		break;
 	case 'a':
-		parse_address("--address", value, "0");
+		parse_own_address(value);
 		break;
 	case 'L':
-		parse_endpoint("--listen", value, 0);
+		parse_address(value, true);
 		options.listen = true;
 		break;
 	case 'C':
-		parse_endpoint("--connect", value, 1);
+		parse_address(value, false);
 		options.connect = true;
 		break;
 	case 'q':

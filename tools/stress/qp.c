@@ -183,7 +183,7 @@ struct qp *qp_create(const struct qp_plan *plan)
 		.srq.obj = plan->srq,
 		.cap.max_send_wr = plan->send_depth,
 		.cap.max_recv_wr = plan->srq ? 0 : plan->recv_depth,
-		.port = (uint8_t)options.port,
+		.port = plan->port ? plan->port : (uint8_t)options.port,
 		.path = chosen_path(),
 		.selective_signaling = plan->selective,
 		.on_completion = on_completion,

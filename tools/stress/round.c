@@ -1,5 +1,4 @@
 /* One instance after another, each set up and ended in a different way. */
-#include <netinet/in.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
@@ -228,11 +227,9 @@ static void learn_the_device(void)
 	if (!(world.info.features & IBAL_DEV_SOFT)) {
 		if (options.quirks || options.faults)
 			refuse("--quirks and --faults need --device soft, not %s", world.info.name);
-	} else if (options.address.ss_family == AF_UNSPEC) {
-		struct sockaddr_in *loopback = (struct sockaddr_in *)&options.address;
-
-		loopback->sin_family = AF_INET;
-		loopback->sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+	} else if (!options.address) {
+		options_resolve(
+			&(struct address_request){ .text = "127.0.0.1:0", .listens = true });
 	}
 }
 

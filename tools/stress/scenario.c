@@ -17,7 +17,7 @@ void scenario_register(struct scenario *scenario)
 
 static const char *obstacle(unsigned flags)
 {
-	bool has_address = options.address.ss_family != AF_UNSPEC;
+	bool has_address = options.address;
 
 	if ((flags & NEEDS_SRQ) && !world.limits.max_srq)
 		return "the device has no SRQs";

@@ -8,13 +8,12 @@
 #include <errno.h>
 #include <stdatomic.h>
 
-#include <ibal/ibal.h>
+#include "tools/address.h"
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define MILLISECOND UINT64_C(1000000)
 #define SECOND (1000 * MILLISECOND)
 #define MAX_WORKERS 256
-#define ADDRESS_TEXT 96
 
 enum status {
 	STATUS_PASS,
@@ -33,13 +32,14 @@ extern struct options {
 	double seconds;
 	uint64_t seed;
 	bool json, faults, listen, connect;
-	struct sockaddr_storage address; /* of --address, --listen or --connect */
+	struct addrinfo *addresses;	/* of --address, --listen or --connect; or NULL */
+	const struct addrinfo *address; /* of those, the one that listeners use */
 } options;
 
 void options_parse(int argc, char **argv);
+/* Sets options.addresses. */
+void options_resolve(const struct address_request *request);
 _Noreturn void refuse(const char *format, ...) IBAL_PRINTF(1, 2);
-/* As the options take it: 192.0.2.1:7471 or [2001:db8::1]:7471. */
-void address_format(const struct sockaddr_storage *address, char *text, size_t room);
 
 /* ---- tally.c ---- */
 

@@ -10,8 +10,8 @@
 #define MAX_MEMORY (UINT64_C(4) << 30)
 
 static const char usage[] =
-	"usage: ibal-ttcp -r [OPTION...] [HOST]\n"
-	"       ibal-ttcp -t [OPTION...] HOST\n"
+	"usage: ibal-ttcp -r [OPTION...] [HOST[:PORT]]\n"
+	"       ibal-ttcp -t [OPTION...] HOST[:PORT]\n"
 	"Sends a pattern over a stream, checks every byte and reports the rate. Start -r first.\n"
 	"\n"
 	"  -r, --receive            wait for one transmitter\n"
@@ -50,7 +50,7 @@ static void take_option(struct ttcp *ttcp, int option, const char *word)
 
 	switch (option) {
 	case 'r':
-		ttcp->endpoint.listens = true;
+		ttcp->endpoint.address.listens = true;
 		break;
 	case 't':
 		ttcp->transmits = true;
@@ -65,7 +65,7 @@ static void take_option(struct ttcp *ttcp, int option, const char *word)
 		ttcp->outstanding = (unsigned)parse_number(optarg, "-a", 1, MAX_OUTSTANDING);
 		break;
 	case 'p':
-		ttcp->endpoint.port = optarg;
+		ttcp->endpoint.address.port = optarg;
 		break;
 	case 'f':
 		if (strlen(optarg) != 1 || !strchr("kmgKMG", *optarg))
@@ -103,14 +103,14 @@ static void parse(struct ttcp *ttcp, int argc, char **argv)
 	opterr = 0;
 	for (int c; (c = getopt_long(argc, argv, "rtl:n:a:p:f:b:z:d:sh", options, NULL)) != -1;)
 		take_option(ttcp, c, argv[optind - 1]);
-	if (ttcp->transmits == ttcp->endpoint.listens)
+	if (ttcp->transmits == ttcp->endpoint.address.listens)
 		misuse("give one of -t and -r");
 	if (argc - optind > 1 || (ttcp->transmits && optind == argc))
 		misuse("give one host");
 	if ((uint64_t)ttcp->length * ttcp->outstanding > MAX_MEMORY)
 		misuse("%u buffers of %zu bytes are more than 4 GiB: lower -a or -l",
 		       ttcp->outstanding, ttcp->length);
-	ttcp->endpoint.host = argv[optind];
+	ttcp->endpoint.address.text = argv[optind];
 	if (ttcp->transmits && !ttcp->count)
 		ttcp->count = 2048;
 }
@@ -118,7 +118,7 @@ static void parse(struct ttcp *ttcp, int argc, char **argv)
 int main(int argc, char **argv)
 {
 	static struct ttcp ttcp = {
-		.endpoint = { .port = "5001", .verbose = true },
+		.endpoint = { .address.default_port = "5001", .verbose = true },
 		.length = 8192,
 		.outstanding = 8,
 		.format = 'K',

@@ -42,7 +42,7 @@ static void begin(void)
 {
 	struct listener *listener = listener_create(on_request);
 
-	address_format(&listener->address, address, sizeof(address));
+	address_format(&listener->address, address);
 	node_put(&listener->node);
 	mix.modes = 1U << IBAL_CQ_DISPATCH | 1U << IBAL_CQ_POLL;
 	world.held_open = true;

@@ -6,7 +6,7 @@ static void begin(void)
 	struct listener *listener = listener_create(grant_wish);
 	char address[ADDRESS_TEXT];
 
-	address_format(&listener->address, address, sizeof(address));
+	address_format(&listener->address, address);
 	(void)fprintf(stderr, "ibal-stress: listening on %s\n", address);
 	node_put(&listener->node);
 }

@@ -206,7 +206,7 @@ static void on_event(ibal_obj_t obj, const struct ibal_event *event, void *conte
 }
 
 /* Accepts the request, or connects if it is 0. */
-static bool create(ibal_connreq_t request)
+static bool create(ibal_connreq_t request, uint8_t port)
 {
 	struct ibal_stream_attr attr = {
 		.on_io = on_io,
@@ -216,7 +216,7 @@ static bool create(ibal_connreq_t request)
 		.zero_copy_threshold = random_below(2) * 6000,
 		.close_timeout_ms = 1000,
 		.conn.timeout_ms = 2000,
-		.port = (uint8_t)options.port,
+		.port = port,
 		.path = chosen_path(),
 	};
 	struct stream *stream = node_new(&streams, &attr.obj);
@@ -246,15 +246,14 @@ static void on_request(ibal_connreq_t request, const struct ibal_peer *peer, voi
 {
 	struct node *node = context_enter(context);
 
-	(void)peer;
-	if (world.over || !create(request))
+	if (world.over || !create(request, peer->port))
 		ibal_destroy(request.obj);
 	context_leave(node);
 }
 
 static void begin(void)
 {
-	struct ibal_listener_attr attr = { .address = (struct sockaddr *)&options.address,
+	struct ibal_listener_attr attr = { .address = options.address->ai_addr,
 					   .on_request = on_request };
 	struct node *node = node_new(&doors, &attr.obj);
 
@@ -271,7 +270,7 @@ static void dial(void)
 	if (door.ss_family == AF_UNSPEC || streams.population >= streams.seats - 2 ||
 	    !board_reserve(&streams))
 		return;
-	create((ibal_connreq_t){ 0 });
+	create((ibal_connreq_t){ 0 }, (uint8_t)options.port);
 	board_unreserve(&streams);
 }
 
