@@ -236,6 +236,48 @@ int ibal_destroy(ibal_obj_t obj)
 	return live ? 0 : ibal__fail_handle(obj);
 }
 
+/* It is busy during its own barrier, so no other thread queues it or moves it. */
+static void advance_unfenced(struct object *object)
+{
+	struct instance *instance = object->instance;
+	int err;
+
+	list_remove(&object->queue);
+	object->busy = true;
+	instance_unlock(instance);
+	err = ibal__fence_all_threads(object_state(object));
+	instance_lock(instance);
+	object->busy = false;
+	if (!err) {
+		ibal__object_advance(object);
+		return;
+	}
+	list_append(&instance->unfenced, &object->queue);
+	ibal__dispatch_wake(instance);
+}
+
+void ibal_obj_discard(ibal_obj_t obj)
+{
+	struct object *object = ibal__object_enter(obj);
+	struct instance *instance;
+	struct callback_frame frame;
+	char error[ERROR_SIZE];
+
+	if (!object)
+		return;
+	instance = object->instance;
+	snprintf(error, sizeof(error), "%s", ibal_last_error());
+	ibal__frame_push(&frame, instance, false);
+	if (object->step == STEP_LIVE) {
+		ibal__object_close(object);
+		if (object != instance->root)
+			advance_unfenced(object);
+	}
+	ibal__instance_leave(instance);
+	ibal__frame_pop(&frame);
+	ibal_set_error(0, "%s", error);
+}
+
 void ibal_obj_abort(void *state)
 {
 	struct object *object = object_of(state);

@@ -61,6 +61,13 @@ IBAL_MUST_CHECK int ibal_obj_commit(void *state, ibal_obj_t *obj);
  */
 void ibal_obj_abort(void *state);
 
+/*
+ * For a creating call that fails: destroys a part that it has made, such as a QP. Unlike
+ * ibal_destroy(), it runs the part's hooks and callbacks at once, unless something has to be waited
+ * for, so discard dependents first. It ignores 0 and stale handles, and keeps ibal_last_error().
+ */
+void ibal_obj_discard(ibal_obj_t obj);
+
 ibal_obj_t ibal_obj_handle(const void *state);
 void *ibal_obj_context(const void *state);
 /* For errors: qp "uplink", or qp 0x100000007. It lasts for four more such calls on the thread. */
