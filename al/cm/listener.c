@@ -83,12 +83,10 @@ struct listener {
 /* Stores their handles, oldest first, and returns how many. */
 static int list_devices(const struct listener *listener, ibal_obj_t devices[MAX_DEVICES])
 {
-	int count = 1;
-
-	devices[0] = listener->parent;
 	if (!listener->on_one_device)
-		count = ibal_obj_list(listener->parent, &ibal__dev_class, devices, MAX_DEVICES);
-	return count < MAX_DEVICES ? count : MAX_DEVICES;
+		return ibal__index_list(listener, &ibal__dev_class, devices, MAX_DEVICES);
+	devices[0] = listener->parent;
+	return 1;
 }
 
 static int provider_of(ibal_obj_t handle, const struct cm_provider **provider)

@@ -6,6 +6,7 @@
  *    data path;
  *  - error.h has the error messages that many calls share;
  *  - an instance's class lets a call check that a handle is an ibal_t;
+ *  - an instance's index is an ibal_obj_list() that does not walk its other children;
  *  - the gate's asymmetric fence serves a class's own handshakes too.
  */
 #ifndef AL_CORE_CLASS_EXT_H
@@ -15,8 +16,20 @@
 
 #include "al/core/error.h"
 #include "al/core/gate.h"
+#include "complib/list.h"
 
 extern const struct ibal_class ibal__instance_class;
+
+struct index_entry {
+	struct list link;
+	void *state;
+};
+
+/* Add an object before its commit or abort, and remove it in its release hook. */
+void ibal__index_add(struct index_entry *entry, void *state);
+void ibal__index_remove(struct index_entry *entry);
+/* Stores up to room handles of one class's live objects, oldest first, from state's instance. */
+int ibal__index_list(const void *state, const struct ibal_class *cls, ibal_obj_t *list, int room);
 
 /*
  * Whether the frequent side of a handshake may use only a compiler barrier. If not, it must use a

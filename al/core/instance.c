@@ -106,6 +106,7 @@ static struct instance *allocate(const struct ibal_attr *attr)
 	pthread_cond_init(&instance->gone, &monotonic);
 	pthread_condattr_destroy(&monotonic);
 	pthread_mutex_init(&instance->mutex, NULL);
+	list_init(&instance->index);
 	list_init(&instance->unfenced);
 	list_init(&instance->ready);
 	list_init(&instance->due);

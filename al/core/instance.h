@@ -27,6 +27,7 @@ struct instance {
 		keep; /* of this memory: one until it is gone, and one for each call inside */
 	enum instance_phase phase;
 	struct object *root;
+	struct list index; /* see index.c */
 
 	/* Fixed at the open. */
 	bool counted_pins;

@@ -7,6 +7,7 @@ lib_sources += al/core/dump_write.c
 lib_sources += al/core/enter.c
 lib_sources += al/core/error.c
 lib_sources += al/core/explain.c
+lib_sources += al/core/index.c
 lib_sources += al/core/instance.c
 lib_sources += al/core/obj.c
 lib_sources += al/core/pin.c

@@ -99,6 +99,7 @@ static void release(void *state)
 {
 	struct dev *dev = state;
 
+	ibal__index_remove(&dev->index_entry);
 	pthread_mutex_destroy(&dev->lock);
 }
 
@@ -143,6 +144,7 @@ static int dev_new(ibal_t al, const struct provider *provider, const struct ibal
 	pthread_mutex_init(&dev->lock, NULL);
 	list_init(&dev->targets);
 	ibal_task_init(&dev->task, dev, 0, run, dev);
+	ibal__index_add(&dev->index_entry, dev);
 	*made = dev;
 	return 0;
 }

@@ -4,6 +4,7 @@
 
 #include <pthread.h>
 
+#include "al/core/class_ext.h"
 #include "al/provider/provider.h"
 #include "al/verbs/async.h"
 #include "al/verbs/object.h"
@@ -23,6 +24,7 @@ struct dev {
 	struct inbox inbox;
 	ibal_event_fn *on_event;
 	bool loss_told;
+	struct index_entry index_entry; /* by which listeners find it */
 };
 
 extern const struct ibal_class ibal__dev_class;
