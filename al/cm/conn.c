@@ -100,16 +100,38 @@ static void release(struct qp_connection *hooks)
 	free(container_of(hooks, struct conn, hooks));
 }
 
-static void run(void *arg, unsigned reasons)
+static bool is_in_handshake(struct conn *conn)
+{
+	bool in_handshake;
+
+	lock_acquire(&conn->lock);
+	in_handshake = !conn->established && !conn->ended;
+	lock_release(&conn->lock);
+	return in_handshake;
+}
+
+/* Input puts the timeout off only until the provider has read it, and a handshake has little. */
+static void check_handshake_deadline(struct conn *conn)
 {
 	static const struct cm_end late = { .cause = -ETIMEDOUT,
 					    .why = "the handshake has passed its deadline" };
+
+	if (!deadline_expired(&conn->deadline))
+		ibal_task_set_timer(&conn->task, deadline_next_ms(&conn->deadline));
+	else if (conn->provider->has_input(&conn->cm))
+		ibal_task_set_timer(&conn->task, 1);
+	else
+		end_qp(conn, &late, false);
+}
+
+static void run(void *arg, unsigned reasons)
+{
 	struct conn *conn = arg;
 
 	if (is_hung_up(conn))
 		ibal_destroy(ibal_obj_handle(conn->cm.object));
-	else if (reasons & IBAL_TASK_TIMER)
-		end_qp(conn, &late, false);
+	else if ((reasons & IBAL_TASK_TIMER) && is_in_handshake(conn))
+		check_handshake_deadline(conn);
 }
 
 static void log_why(struct conn *conn)
@@ -140,19 +162,23 @@ static int transport_teardown(void *state)
 {
 	struct conn *conn = ((struct transport *)state)->conn;
 	uint64_t spent_ms;
+	bool force;
 
 	if (!conn)
 		return 0;
 	if (!is_hung_up(conn))
 		return ibal_obj_wait(state, -1, "the pins on its QP");
-	if (!conn->closing_since)
+	if (!conn->closing_since) {
 		conn->closing_since = ibal_now();
-	spent_ms = (ibal_now() - conn->closing_since) / NS_PER_MS;
-	if (!conn->provider->close(&conn->cm, spent_ms >= LINGER_MS))
+		conn->deadline = deadline_after(LINGER_MS);
+	}
+	force = deadline_expired(&conn->deadline);
+	if (!conn->provider->close(&conn->cm, force))
 		return 0;
+	spent_ms = (ibal_now() - conn->closing_since) / NS_PER_MS;
 	return ibal_obj_wait(state, (int)min_size(spent_ms / 2 + 1, MOST_DELAY_MS),
-			     spent_ms < LINGER_MS ? "the peer, or the kernel, to finish with it"
-						  : "the kernel to give up its handshake");
+			     force ? "the kernel to give up its handshake"
+				   : "the peer, or the kernel, to finish with it");
 }
 
 static const char *phase_of(const struct conn *conn)
@@ -216,7 +242,8 @@ static int begin_handshake(struct conn *conn, struct cm_request *request)
 {
 	int err;
 
-	ibal_task_set_timer(&conn->task, conn->cm.timeout_ms);
+	conn->deadline = deadline_after(conn->cm.timeout_ms);
+	ibal_task_set_timer(&conn->task, deadline_next_ms(&conn->deadline));
 	if (!request)
 		return conn->provider->connect(&conn->cm);
 	conn->passive = true;

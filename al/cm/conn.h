@@ -4,6 +4,7 @@
 
 #include "al/provider/cm_provider.h"
 #include "al/verbs/qp_cm.h"
+#include "complib/deadline.h"
 #include "complib/lock.h"
 
 /*
@@ -17,6 +18,7 @@ struct conn {
 	const struct cm_provider *provider;
 	bool passive;
 	struct ibal_task task;
+	struct deadline deadline; /* of the handshake, and later of the close */
 	uint64_t closing_since;
 
 	struct lock lock; /* for the rest */

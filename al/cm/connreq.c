@@ -48,12 +48,14 @@ static const struct ibal_class connreq_class = {
 	.dump = connreq_dump,
 };
 
-static void time_out(void *arg, unsigned reasons)
+static void check_deadline(void *arg, unsigned reasons)
 {
-	const struct connreq *request = arg;
+	struct connreq *request = arg;
 
 	(void)reasons;
-	if (!ibal_destroy(ibal_obj_handle(request)))
+	if (!deadline_expired(&request->deadline))
+		ibal_task_set_timer(&request->timer, deadline_next_ms(&request->deadline));
+	else if (!ibal_destroy(ibal_obj_handle(request)))
 		ibal_log(request, IBAL_LOG_INFO, "rejects %s: nobody answered within %d ms",
 			 peer_text(request).text, request->backlog->timeout_ms);
 }
@@ -101,8 +103,9 @@ int ibal__connreq_create(struct backlog *backlog, ibal_obj_t device,
 	request->native = *native;
 	describe(request, device);
 	pthread_mutex_init(&request->lock, NULL);
-	ibal_task_init(&request->deadline, request, 0, time_out, request);
-	ibal_task_set_timer(&request->deadline, backlog->timeout_ms);
+	request->deadline = deadline_after(backlog->timeout_ms);
+	ibal_task_init(&request->timer, request, 0, check_deadline, request);
+	ibal_task_set_timer(&request->timer, deadline_next_ms(&request->deadline));
 	backlog->pending++;
 	*peer = &request->peer;
 	*handle = ibal_obj_handle(request);

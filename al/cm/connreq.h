@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 
 #include "al/provider/cm_provider.h"
+#include "complib/deadline.h"
 
 /* What a listener shares with its pending connection requests, which depend on it. */
 struct backlog {
@@ -22,7 +23,8 @@ struct connreq {
 	const struct cm_provider *provider;
 	struct ibal_peer peer;
 	struct cm_data data;
-	struct ibal_task deadline;
+	struct ibal_task timer;
+	struct deadline deadline;
 
 	/* Held while answering, so that an answer that fails can leave the request to another. */
 	pthread_mutex_t lock;

@@ -15,6 +15,8 @@
 #ifndef AL_PROVIDER_CM_PROVIDER_H
 #define AL_PROVIDER_CM_PROVIDER_H
 
+#include <poll.h>
+
 #include <ibal/cm.h>
 
 #include "al/provider/address.h"
@@ -161,6 +163,11 @@ struct cm_provider {
 	 * "force" is set, and only what cannot be cut short may still give -EAGAIN.
 	 */
 	int (*close)(struct cm_conn *conn, bool force);
+	/*
+	 * Whether something has arrived that the provider's task has yet to read. The layer asks
+	 * before it lets a handshake time out. It can overlap hang_up, and come after it.
+	 */
+	bool (*has_input)(struct cm_conn *conn);
 };
 
 extern const struct cm_provider ibal__rdmacm_provider;
@@ -170,6 +177,11 @@ extern const struct cm_provider ibal__iwarp_provider;
 int ibal__cm_provider_for(const struct adapter *adapter, const struct cm_provider **provider);
 /* The name and port of the verbs device that owns a local address. It sets error text. */
 int ibal__cm_device_at(const union cm_address *local, char name[IBAL_DEV_NAME_MAX], uint8_t *port);
+
+static inline bool cm_fd_is_readable(int fd)
+{
+	return poll(&(struct pollfd){ .fd = fd, .events = POLLIN }, 1, 0) > 0;
+}
 
 static inline void cm_established(struct cm_conn *cm, const union cm_address *local,
 				  const void *data, size_t length)

@@ -33,6 +33,7 @@ enum phase {
 struct connection {
 	struct cm_conn *conn;
 	struct rdma_cm_id *id;
+	int channel_fd; /* it stays the same when the task replaces the id */
 	bool iwarp, passive;
 	_Atomic enum phase phase; /* hang_up reads it; only the task and close change it */
 
@@ -337,6 +338,7 @@ static int open_connection(struct cm_conn *conn, struct rdma_cm_id *id, bool pas
 	if (!c)
 		return -ENOMEM;
 	c->conn = conn;
+	c->channel_fd = id->channel->fd;
 	c->id = id;
 	c->iwarp = conn->adapter->info.transport == IBV_TRANSPORT_IWARP;
 	c->passive = passive;
@@ -394,6 +396,13 @@ int ibal__rdmacm_accept(struct cm_conn *conn, struct cm_request *request)
 	free(native);
 	ibal_task_defer(&conn->task);
 	return 0;
+}
+
+bool ibal__rdmacm_has_input(struct cm_conn *conn)
+{
+	const struct connection *c = conn->private;
+
+	return cm_fd_is_readable(c->channel_fd);
 }
 
 /*

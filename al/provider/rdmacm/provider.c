@@ -42,4 +42,5 @@ const struct cm_provider ibal__rdmacm_provider = {
 	.accept = ibal__rdmacm_accept,
 	.hang_up = ibal__rdmacm_hang_up,
 	.close = ibal__rdmacm_close,
+	.has_input = ibal__rdmacm_has_input,
 };

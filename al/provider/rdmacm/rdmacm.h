@@ -60,6 +60,7 @@ int ibal__rdmacm_ready_qp(struct cm_conn *conn, struct rdma_cm_id *id);
 /* connection.c */
 int ibal__rdmacm_connect(struct cm_conn *conn);
 int ibal__rdmacm_accept(struct cm_conn *conn, struct cm_request *request);
+bool ibal__rdmacm_has_input(struct cm_conn *conn);
 void ibal__rdmacm_hang_up(struct cm_conn *conn, int cause);
 int ibal__rdmacm_close(struct cm_conn *conn, bool force);
 

@@ -233,6 +233,17 @@ bool ibal__iwarp_take_first(struct iwarp_conn *conn, const struct rdmap_segment 
 	       !segment->payload_len && segment->ddp.last;
 }
 
+static bool has_input(struct cm_conn *cm)
+{
+	const struct iwarp_conn *conn = cm->private;
+	bool readable;
+
+	soft_qp_lock(conn->qp);
+	readable = conn->phase != IWARP_ENDED && cm_fd_is_readable(conn->fd);
+	soft_qp_unlock(conn->qp);
+	return readable;
+}
+
 const struct cm_provider ibal__iwarp_provider = {
 	.max_private_data = max_private_data,
 	.listen = ibal__iwarp_listen,
@@ -245,4 +256,5 @@ const struct cm_provider ibal__iwarp_provider = {
 	.accept = start_accept,
 	.hang_up = ibal__iwarp_hang_up,
 	.close = ibal__iwarp_close,
+	.has_input = has_input,
 };
