@@ -81,6 +81,7 @@ static void check_receives(struct rig *rig, bool reclaimed)
 	struct end *end = rig_pair(rig, NULL).a;
 
 	ibal_dev_native(rig->dev)->ops.poll_cq = poll_invalidations;
+	end->unchecked = true; /* nothing is sent for these completions */
 	recvs_seen = 0;
 	post_recvs(end, CHAIN);
 	if (reclaimed)

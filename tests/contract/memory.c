@@ -69,11 +69,11 @@ TEST(a_peer_cannot_read_without_the_right)
 {
 	struct rig *rig = rig_open(NULL);
 	struct buffer *secret = buffer_with(rig, rig->pd, RIG_ACCESS & ~IBV_ACCESS_REMOTE_READ);
-	struct ibv_sge sge = buffer_sge(rig->mem, 0, 64);
+	struct ibv_sge sge = buffer_sge(rig->mem, RIG_MEM_SIZE / 2, 64);
 
 	fill(secret->bytes, SIZE, 1);
 	require_denied(rig, make_send(IBV_WR_RDMA_READ, &sge, secret));
-	require(is_zero(rig->mem->bytes, 64));
+	require(is_zero(rig->mem->bytes + RIG_MEM_SIZE / 2, 64));
 	rig_close(rig);
 }
 

@@ -141,6 +141,8 @@ TEST(an_srq_is_restocked_with_what_a_closing_qp_took)
 		rig_step();
 	stock_require(stock, 2, 4, 0);
 
+	/* A buffer that the device has lost is posted, yet takes no message. */
+	stock->unused = !!(stock->watch.rig->quirks & IBAL_SOFT_LOST_SRQ_BUFFER);
 	stock->received = stock->sent;
 	stock_connect(stock, NULL);
 	stock_deliver(stock, 20);

@@ -6,9 +6,14 @@
 
 struct rig *soft_rig(const char *name)
 {
+	struct rig *rig;
+
 	require(!setenv("IBAL_DEVICE", name, 1) && !setenv("IBAL_TEST_JOIN", "connect", 1));
 	require(!setenv("IBAL_TEST_ADDRESS", "127.0.0.1", 1));
-	return rig_open(&(struct ibal_attr){ .log_level = IBAL_LOG_INFO });
+	rig = rig_open(&(struct ibal_attr){ .log_level = IBAL_LOG_INFO });
+	/* Zeros show what a scripted peer has left untouched. */
+	memset(rig->mem->bytes, 0, RIG_MEM_SIZE);
+	return rig;
 }
 
 static struct peer *new_peer(int fd)

@@ -1,11 +1,13 @@
 #!/bin/bash
 # contract.sh quirk|profile [GLOB...]: the contract suite on the soft device, once under each word
 # of that kind. Each word is one test here, and the suite's failures and skips are passed on.
+# With IBAL_TEST_JOIN=connect the pairs are connected over TCP, where requests end in mid-transfer.
 set -euo pipefail
 kind=${1:?usage: contract.sh quirk|profile [GLOB...]}
 shift
 # The suite spends most of its time waiting.
 at_once=10
+joined=${IBAL_TEST_JOIN:+ with IBAL_TEST_JOIN=$IBAL_TEST_JOIN}
 
 # Tests of size and of long deadlines would take minutes over so many words. TEST_LONG=1 has them.
 left_out=()
@@ -35,11 +37,11 @@ report() {
 	status=$(<"$logs/$word.status")
 	if ((status == 0)); then
 		sed -n "s/^SKIP: /&soft:$word: /p" "$logs/$word"
-		echo "PASS: the contract holds on soft:$word ($(grep -c "^PASS: " "$logs/$word") tests)"
+		echo "PASS: the contract holds on soft:$word$joined ($(grep -c "^PASS: " "$logs/$word") tests)"
 		return
 	fi
 	sed -E "/^(PASS: |[0-9]+ ok, )/d; s/^(FAIL|SKIP): /&soft:$word: /" "$logs/$word"
-	echo "FAIL: the contract holds on soft:$word: exit status $status"
+	echo "FAIL: the contract holds on soft:$word$joined: exit status $status"
 	failed=1
 }
 

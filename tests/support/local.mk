@@ -2,6 +2,7 @@
 support_sources += tests/support/runner.c
 support_sources += tests/support/test.c
 support_sources += tests/support/rig.c
+support_sources += tests/support/rig_bytes.c
 support_sources += tests/support/rig_join.c
 support_sources += tests/support/rig_objects.c
 support_sources += tests/support/rig_qp.c

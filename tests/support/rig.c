@@ -1,6 +1,7 @@
 /* The rig itself: opening, driving and closing it, and watching objects' lives. */
 #include "tests/support/rig.h"
 #include "tests/support/process.h"
+#include "tests/support/rig_bytes.h"
 
 #include <poll.h>
 #include <stdlib.h>
@@ -210,6 +211,9 @@ struct rig *rig_open_device(const char *name, const struct ibal_attr *attr)
 	open_device(rig, name);
 	rig->queue = rig_cq(rig, NULL);
 	rig->mem = rig_buffer(rig, RIG_MEM_SIZE);
+	/* What end_send() sends must differ from what a receive holds, or no check could tell. */
+	for (size_t i = 0; i < RIG_MEM_SIZE / 2; i++)
+		rig->mem->bytes[i] = (uint8_t)(1 + i % 251);
 	return rig;
 }
 
@@ -226,6 +230,7 @@ void rig_close(struct rig *rig)
 	while (*link != rig)
 		link = &(*link)->next;
 	*link = rig->next;
+	transfers_forget(rig);
 
 	for (struct watch *watch = rig->watches, *next; watch; watch = next) {
 		next = watch->next;

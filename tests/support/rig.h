@@ -1,6 +1,7 @@
 /*
  * The fixture for tests of verbs objects. It watches each object that it makes, and fails the test
- * if a callback comes out of order or a request comes back twice, out of order or never.
+ * if a callback comes out of order, if a request comes back twice, out of order or never, or if one
+ * is called a success whose bytes have not arrived (see rig_bytes.h).
  *
  *	struct rig *rig = rig_open(NULL);
  *	struct pair pair = rig_pair(rig, NULL);
@@ -20,6 +21,7 @@
 #ifndef TESTS_SUPPORT_RIG_H
 #define TESTS_SUPPORT_RIG_H
 
+#include "complib/list.h"
 #include "complib/util.h"
 #include "tests/support/test.h"
 
@@ -81,6 +83,7 @@ struct ledger {
 	struct promise {
 		uint64_t id;
 		bool silent;
+		struct transfer *transfer;
 	} promises[RIG_LEDGER];
 };
 
@@ -90,6 +93,9 @@ struct buffer {
 	uint8_t *bytes; /* zeroed and page-aligned */
 	size_t length;
 	uint32_t lkey, rkey;
+
+	struct cell *cells;
+	struct buffer *next;
 };
 
 struct queue {
@@ -117,6 +123,13 @@ struct end {
 	void (*on_reclaim)(struct end *end, const struct ibv_wc *wc, int count);
 
 	bool selective, has_srq;
+	ibal_srq_t srq;
+	uint32_t max_send_sge, max_recv_sge;
+	struct end *next;
+	/* These are rig_bytes.c's, under its lock. */
+	struct end *peer;
+	struct list unconfirmed;
+	bool success_is_arrival, receive_failed;
 };
 
 struct pair {
@@ -131,12 +144,15 @@ struct rig {
 	struct ibv_device_attr limits;
 	struct watch *dev_watch, *pd_watch;
 	struct queue *queue; /* IBAL_CQ_DISPATCH: the CQ of QPs that name none */
-	struct buffer *mem;  /* end_send() reads its first half, and end_recv() fills its second */
+	struct buffer *mem;  /* end_send() sends from a pattern; end_recv() fills the second half */
 	bool connects;	     /* pairs are connected, not linked */
 	unsigned quirks;     /* enum ibal_soft_quirk */
+	atomic_size_t transfers_checked; /* successes whose bytes the rig has compared */
 
 	unsigned threads;
 	struct watch *_Atomic watches;
+	struct buffer *_Atomic buffers; /* those whose memory is the rig's own */
+	struct end *ends;
 	struct rig *next;
 	pthread_mutex_t log_lock;
 	FILE *log;
@@ -197,6 +213,7 @@ int end_post_recv(struct end *end, const struct ibv_recv_wr *wr);
 /* One signaled request in rig->mem. Its id is the number that the queue has accepted before it. */
 int end_send(struct end *end, size_t length);
 int end_recv(struct end *end, size_t length);
+int shared_post_recv(struct shared *shared, const struct ibv_recv_wr *wr);
 int shared_recv(struct shared *shared, uint64_t id, size_t length);
 /* Enters completions that the test polled from an IBAL_CQ_POLL queue in their QPs' ledgers. */
 void rig_note_polled(struct rig *rig, const struct ibv_wc *wc, int count);

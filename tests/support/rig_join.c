@@ -1,5 +1,5 @@
 /* Joins two of the rig's QPs, by a link or through a listener that serves that one connection. */
-#include "tests/support/rig.h"
+#include "tests/support/rig_bytes.h"
 
 #include <arpa/inet.h>
 #include <ibal/cm.h>
@@ -90,4 +90,5 @@ void rig_join(struct end *a, struct end *b)
 		connect_ends(a, b);
 	else
 		link_ends(a, b);
+	transfers_join(a, b);
 }

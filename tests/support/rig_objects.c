@@ -1,5 +1,5 @@
 /* The rig's buffers, CQs and SRQs. */
-#include "tests/support/rig.h"
+#include "tests/support/rig_bytes.h"
 
 #include <unistd.h>
 
@@ -7,12 +7,19 @@ struct buffer *rig_buffer_in(struct rig *rig, ibal_pd_t pd, const struct ibal_mr
 {
 	size_t page = (size_t)sysconf(_SC_PAGESIZE);
 	struct ibal_mr_attr own = *attr;
+	size_t cells_size = own.addr ? 0 : transfer_cells_size(own.length);
 	/* The memory follows the struct, so that it lasts as long. */
-	struct buffer *buffer = rig_watch(rig, sizeof(*buffer) + page + own.length, &own.obj);
-	uint8_t *after = (uint8_t *)(buffer + 1);
+	struct buffer *buffer =
+		rig_watch(rig, sizeof(*buffer) + cells_size + page + own.length, &own.obj);
+	uint8_t *after = (uint8_t *)(buffer + 1) + cells_size;
 
 	buffer->bytes = own.addr ? own.addr : after + (page - (uintptr_t)after % page);
 	buffer->length = own.length;
+	if (!own.addr) {
+		buffer->cells = (struct cell *)(buffer + 1);
+		buffer->next = rig->buffers;
+		rig->buffers = buffer;
+	}
 	own.addr = buffer->bytes;
 	require_ok(ibal_mr_create(pd, &own, &buffer->mr));
 	buffer->watch.obj = buffer->mr.obj;
@@ -126,10 +133,17 @@ struct shared *rig_srq(struct rig *rig, const struct ibal_srq_attr *attr)
 	return shared;
 }
 
+int shared_post_recv(struct shared *shared, const struct ibv_recv_wr *wr)
+{
+	for (const struct ibv_recv_wr *each = wr; each; each = each->next)
+		transfer_of_shared_recv(shared, each);
+	return ibal_srq_post_recv(shared->srq, wr);
+}
+
 int shared_recv(struct shared *shared, uint64_t id, size_t length)
 {
 	struct ibv_sge sge = buffer_sge(shared->watch.rig->mem, RIG_MEM_SIZE / 2, length);
 	struct ibv_recv_wr wr = { .wr_id = id, .sg_list = &sge, .num_sge = 1 };
 
-	return ibal_srq_post_recv(shared->srq, &wr);
+	return shared_post_recv(shared, &wr);
 }

@@ -1,5 +1,5 @@
 /* The rig's QPs, and the ledgers that hold the library to "exactly once, in order". */
-#include "tests/support/rig.h"
+#include "tests/support/rig_bytes.h"
 
 #include <inttypes.h>
 
@@ -9,26 +9,35 @@ static const struct promise *oldest(const struct ledger *ledger)
 						: NULL;
 }
 
-static void settle(struct ledger *ledger, uint64_t id)
+/* Takes a request off the ledger, with the silent ones before it. */
+static struct transfer *strike_off(struct ledger *ledger, uint64_t id)
 {
 	const struct promise *promise;
 
-	while ((promise = oldest(ledger)) && promise->silent && promise->id != id)
+	while ((promise = oldest(ledger)) && promise->silent && promise->id != id) {
+		transfer_send_returned(promise->transfer, NULL);
 		ledger->settled++;
+	}
 	require_msg(promise, "request %" PRIu64 " came back with none outstanding", id);
 	require_msg(promise->id == id, "request %" PRIu64 " came back in place of %" PRIu64, id,
 		    promise->id);
 	ledger->settled++;
+	return promise->transfer;
 }
 
 static void note(struct end *end, const struct ibv_wc *wc, bool reclaimed)
 {
 	bool is_recv = wc->opcode & IBV_WC_RECV;
 	struct ledger *ledger = is_recv ? &end->recvs : &end->sends;
+	struct transfer *transfer = NULL;
 
 	require_eq(wc->qp_num, end->qp_num);
 	if ((!end->unchecked || oldest(ledger)) && !(is_recv && end->has_srq))
-		settle(ledger, wc->wr_id);
+		transfer = strike_off(ledger, wc->wr_id);
+	if (is_recv)
+		transfer_recv_returned(end, transfer, wc);
+	else
+		transfer_send_returned(transfer, wc);
 	ledger->entries[ledger->returned % RIG_LEDGER] =
 		(struct entry){ *wc, reclaimed, rig_tick() };
 	ledger->reclaimed += reclaimed;
@@ -66,8 +75,10 @@ static void note_reclaim(const struct ibv_wc *wc, int count, void *context)
 
 static void audit_ledger(struct ledger *ledger)
 {
-	for (const struct promise *promise; (promise = oldest(ledger)); ledger->settled++)
+	for (const struct promise *promise; (promise = oldest(ledger)); ledger->settled++) {
 		require_msg(promise->silent, "request %" PRIu64 " never came back", promise->id);
+		transfer_send_returned(promise->transfer, NULL);
+	}
 }
 
 static void audit_end(struct watch *watch)
@@ -107,11 +118,17 @@ struct end *rig_qp_in(struct rig *rig, ibal_pd_t pd, const struct ibal_qp_attr *
 	own.on_event = rig_on_event;
 	end->selective = own.selective_signaling;
 	end->has_srq = own.srq.obj != 0;
+	end->srq = own.srq;
+	list_init(&end->unconfirmed);
+	end->next = rig->ends;
+	rig->ends = end;
 	end->watch.audit = audit_end;
 	require_ok(ibal_qp_create(pd, &own, &end->qp));
 	end->watch.obj = end->qp.obj;
 	require_ok(ibal_qp_get_info(end->qp, &info));
 	end->qp_num = info.qp_num;
+	end->max_send_sge = info.cap.max_send_sge;
+	end->max_recv_sge = info.cap.max_recv_sge;
 	return end;
 }
 
@@ -131,10 +148,16 @@ struct pair rig_pair(struct rig *rig, const struct ibal_qp_attr *attr)
 }
 
 /* Before the post, since the request can come back on another thread before that returns. */
-static void promise(struct ledger *ledger, uint64_t id, bool silent)
+static void promise(struct ledger *ledger, uint64_t id, bool silent, struct transfer *transfer)
 {
-	ledger->promises[ledger->posted % RIG_LEDGER] = (struct promise){ id, silent };
+	ledger->promises[ledger->posted % RIG_LEDGER] = (struct promise){ id, silent, transfer };
 	ledger->posted++;
+}
+
+static void retract(struct ledger *ledger, size_t posted)
+{
+	while (ledger->posted > posted)
+		transfer_cancel(ledger->promises[--ledger->posted % RIG_LEDGER].transfer);
 }
 
 int end_post_send(struct end *end, const struct ibv_send_wr *wr)
@@ -144,10 +167,11 @@ int end_post_send(struct end *end, const struct ibv_send_wr *wr)
 
 	for (const struct ibv_send_wr *each = wr; each; each = each->next)
 		promise(&end->sends, each->wr_id,
-			end->selective && !(each->send_flags & IBV_SEND_SIGNALED));
+			end->selective && !(each->send_flags & IBV_SEND_SIGNALED),
+			transfer_of_send(end, each));
 	err = ibal_qp_post_send(end->qp, wr);
 	if (err)
-		end->sends.posted = before;
+		retract(&end->sends, before);
 	return err;
 }
 
@@ -157,10 +181,10 @@ int end_post_recv(struct end *end, const struct ibv_recv_wr *wr)
 	int err;
 
 	for (const struct ibv_recv_wr *each = wr; each; each = each->next)
-		promise(&end->recvs, each->wr_id, false);
+		promise(&end->recvs, each->wr_id, false, transfer_of_recv(end, each));
 	err = ibal_qp_post_recv(end->qp, wr);
 	if (err)
-		end->recvs.posted = before;
+		retract(&end->recvs, before);
 	return err;
 }
 

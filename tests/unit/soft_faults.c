@@ -102,6 +102,7 @@ TEST(a_send_with_a_chosen_status_is_not_carried_out_and_ends_the_qp)
 	struct rig *rig = soft_rig("soft");
 	struct pair pair = rig_pair(rig, NULL);
 
+	rig->mem->bytes[0] = 0;
 	require_ok(ibal_soft_fail_send(pair.a->qp, 2, IBV_WC_REM_ACCESS_ERR));
 	require_ok(post_rdma(pair.a, "W"));
 	rig->mem->bytes[0] = 1;
