@@ -8,6 +8,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "al/core/class_ext.h"
 #include "al/provider/ibverbs/ibverbs.h"
@@ -217,9 +218,10 @@ void ibal__ibverbs_events_stop(struct adapter *adapter)
 		list_remove(&dev->reader);
 		pthread_mutex_unlock(&readers_lock);
 	}
-	if (!dev->channel)
-		return;
-	/* CQs of a removed device cannot be destroyed, and would hold the descriptor for ever. */
-	dev->channel->refcnt = 0;
-	ibv_destroy_comp_channel(dev->channel);
+	/*
+	 * The CQs of a removed device cannot be destroyed, so libibverbs never frees them or their
+	 * channel. The descriptor, at least, need not be lost with them.
+	 */
+	if (dev->channel && ibv_destroy_comp_channel(dev->channel))
+		close(dev->channel->fd);
 }
