@@ -15,7 +15,10 @@ AC_PROG_RANLIB
 AC_CHECK_TOOL([AR], [ar], [ar])
 PKG_PROG_PKG_CONFIG
 
-IBAL_REQUIRE_LIBRARY([IBVERBS], [libibverbs], [libibverbs-dev])
+# ibv_query_gid_ex came with rdma-core 32 and ibv_is_fork_initialized with 35, whose libibverbs has
+# the version 1.13.35.
+AC_SUBST([IBVERBS_MODULE], ['libibverbs >= 1.13.35'])
+IBAL_REQUIRE_LIBRARY([IBVERBS], [$IBVERBS_MODULE], [libibverbs-dev of rdma-core 35 or later])
 IBAL_WITH_RDMACM
 IBAL_SANITIZER
 

@@ -1,4 +1,4 @@
-.PHONY: check-package coverage
+.PHONY: check-package check-rdma-core coverage
 
 # Each run makes a build of its own.
 check-package:
@@ -7,6 +7,9 @@ check-package:
 	@rm -f $(distdir).tar.gz
 	@$(MAKE) $(AM_MAKEFLAGS) -s dist
 	@export TARBALL=$(abs_builddir)/$(distdir).tar.gz; $(run_tests) package $(RUNS)
+
+check-rdma-core:
+	@$(run_tests) rdma-core $(RUNS)
 
 coverage:
 	@$(srcdir)/scripts/need gcovr
