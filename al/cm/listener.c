@@ -307,7 +307,7 @@ static void lose_device(struct listener *listener, struct endpoint *endpoint, co
 }
 
 /* The endpoint stays readable after an error, so without a pause the task would spin. */
-static void back_off(struct listener *listener, int err)
+static void back_off(struct listener *listener, int err, const char *why)
 {
 	const bool logged = listener->error_logged;
 
@@ -318,7 +318,7 @@ static void back_off(struct listener *listener, int err)
 		listener->silent_limit = (listener->silent + 1) / 2;
 	if (!logged)
 		ibal_log(listener, IBAL_LOG_ERROR, "cannot take a peer, and will keep trying: %s",
-			 ibal__strerror(err));
+			 why ? why : ibal__strerror(err));
 }
 
 static void take_peers(struct listener *listener, struct endpoint *endpoint)
@@ -335,7 +335,7 @@ static void take_peers(struct listener *listener, struct endpoint *endpoint)
 			if (err == -ENODEV)
 				lose_device(listener, endpoint, request.device);
 			else if (err != -EAGAIN)
-				back_off(listener, err);
+				back_off(listener, err, endpoint->port.why);
 			return;
 		}
 	}
@@ -403,7 +403,7 @@ static void plan_next_turn(struct listener *const *running)
 	const int err = watch(listener, !full);
 
 	if (err)
-		back_off(listener, err);
+		back_off(listener, err, NULL);
 	set_accepting(listener, !is_crowded(listener) && !listener->backing_off);
 	if (!listener->ticking && (listener->backing_off || (listener->silent && !full))) {
 		listener->ticking = true;

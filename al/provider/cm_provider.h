@@ -40,6 +40,7 @@ struct cm_port {
 	void *private;
 	/* Set by listen if the address belongs to one device; else empty. */
 	char device[IBAL_DEV_NAME_MAX];
+	const char *why; /* for the log: take may explain its error here */
 };
 
 /*

@@ -59,6 +59,15 @@ enum adapter_trait {
 	ADAPTER_SHORT_POLLS = 1 << 10,
 	/* Destroying a QP is not safe while another thread polls one of its CQs. */
 	ADAPTER_DESTROY_EXCLUDES_POLL = 1 << 11,
+	/* A resize that fails frees the CQ's ring, so none may be tried. */
+	ADAPTER_NO_RESIZE = 1 << 12,
+	/* It takes a retry count of 7 for "without limit". */
+	ADAPTER_ENDLESS_RETRIES = 1 << 13,
+	/* Destroying a QP blocks until its orderly close is over, which can take a minute. */
+	ADAPTER_DESTROY_AWAITS_CLOSE = 1 << 14,
+	/* On iWARP: which field of RDMA_CM_EVENT_ESTABLISHED, if any, has the QP's read depth. */
+	ADAPTER_ORD_AS_INITIATOR_DEPTH = 1 << 15,
+	ADAPTER_ORD_AS_RESPONDER_RESOURCES = 1 << 16,
 };
 
 struct adapter;
@@ -82,6 +91,11 @@ struct adapter_upcalls {
 	void (*lost)(struct adapter *adapter);
 };
 
+/* What a connection manager keeps for a device. The provider's close releases it. */
+struct adapter_cm_state {
+	void (*release)(struct adapter_cm_state *state);
+};
+
 /* An open device. The layer sets the first three fields, and the provider the rest. */
 struct adapter {
 	const struct provider *provider;
@@ -97,6 +111,9 @@ struct adapter {
 	_Atomic unsigned traits; /* enum adapter_trait; read when a QP is created */
 	/* Its GIDs are on no network, so its QPs link only to others of its kind. */
 	bool own_fabric;
+	/* A QP's limits, where they are not both the max_sge of query_device; else 0. */
+	uint8_t max_send_sge, max_recv_sge;
+	struct adapter_cm_state *_Atomic cm_state;
 };
 
 struct provider {

@@ -2,7 +2,7 @@
 if HAVE_CHECK
 check_PROGRAMS += tests/host/host
 if HAVE_RDMACM
-check_PROGRAMS += tests/host/verbs tests/host/sigpipe
+check_PROGRAMS += tests/host/verbs tests/host/sigpipe tests/host/cm_mishaps
 endif
 endif
 
@@ -30,3 +30,10 @@ tests_host_sigpipe_SOURCES = tests/contract/cm_rig.c tests/host/sigpipe.c
 tests_host_sigpipe_LDADD = $(support_archive) libibal.a $(test_libs)
 tests_host_sigpipe_LDFLAGS = -Wl,--wrap=ibv_modify_qp,--wrap=ibv_destroy_qp,--wrap=rdma_accept \
 	-Wl,--wrap=rdma_reject,--wrap=rdma_disconnect,--wrap=rdma_destroy_id
+
+tests_host_cm_mishaps_SOURCES = tests/contract/cm_rig.c tests/contract/common.c
+tests_host_cm_mishaps_SOURCES += tests/host/cm_mishaps.c
+tests_host_cm_mishaps_LDADD = $(support_archive) libibal.a $(test_libs)
+tests_host_cm_mishaps_LDFLAGS = -Wl,--wrap=ibv_query_device,--wrap=ibv_modify_qp \
+	-Wl,--wrap=ibv_destroy_qp,--wrap=rdma_establish,--wrap=rdma_disconnect \
+	-Wl,--wrap=rdma_get_cm_event

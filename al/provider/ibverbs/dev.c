@@ -6,9 +6,6 @@
 #include "al/core/class_ext.h"
 #include "al/provider/ibverbs/ibverbs.h"
 
-/* "bmt" in ASCII. A device's name is the administrator's choice, so it proves nothing. */
-#define RXE_VENDOR_ID 0xffffff
-#define SIW_VENDOR_ID 0x626d74
 #define NAMES_SIZE 200
 #define SOFT_ADVICE "the name \"soft\", or IBAL_DEVICE=soft, chooses the soft device"
 
@@ -56,18 +53,17 @@ static int query_device(struct adapter *adapter, struct ibv_device_attr *attr)
 	return verbs_status(ibv_query_device(adapter->context, attr));
 }
 
-/*
- * siw's driver in rdma-core takes the mapping offset 0x90000 for "none", and so fails to create
- * whichever queue the kernel happens to put there. An idle CQ of 1 MiB covers that place.
- */
-static void allow_for_siw(struct adapter *adapter)
+static void allow_for(struct adapter *adapter, const struct vendor *vendor)
 {
 	struct verbs_dev *dev = adapter->private;
-	const int entries = 32768;
 
-	adapter->traits |= ADAPTER_UNORDERED | ADAPTER_DOUBLES | ADAPTER_NEEDS_SGE |
-			   ADAPTER_NO_SOLICITED | ADAPTER_NO_FENCED_READ | ADAPTER_SIGPIPE;
-	dev->spacer = ibv_create_cq(adapter->context, entries, NULL, NULL, 0);
+	adapter->traits = vendor->traits;
+	adapter->info.features &= ~vendor->false_features;
+	adapter->max_send_sge = vendor->max_send_sge;
+	adapter->max_recv_sge = vendor->max_recv_sge;
+	if (vendor->spacer_cq_size)
+		dev->spacer =
+			ibv_create_cq(adapter->context, vendor->spacer_cq_size, NULL, NULL, 0);
 }
 
 static int learn_abilities(struct adapter *adapter)
@@ -87,12 +83,7 @@ static int learn_abilities(struct adapter *adapter)
 	/* Type 2 windows are all that user space can invalidate. */
 	if (attr.device_cap_flags & (IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B))
 		info->features |= IBAL_DEV_INVALIDATE;
-	if (info->transport == IBV_TRANSPORT_IWARP)
-		adapter->traits |= ADAPTER_NO_LAST_WQE;
-	if (attr.vendor_id == SIW_VENDOR_ID)
-		allow_for_siw(adapter);
-	if (attr.vendor_id == RXE_VENDOR_ID)
-		adapter->traits |= ADAPTER_SRQ_IN_ORDER;
+	allow_for(adapter, ibal__ibverbs_vendor(attr.vendor_id));
 	return 0;
 }
 
@@ -173,10 +164,13 @@ static int adopt_device(struct adapter *adapter, struct ibv_context *context, bo
 
 static int close_device(struct adapter *adapter)
 {
+	struct adapter_cm_state *cm_state = adapter->cm_state;
 	struct verbs_dev *dev = adapter->private;
 
 	if (!dev)
 		return 0;
+	if (cm_state)
+		cm_state->release(cm_state);
 	ibal__ibverbs_events_stop(adapter);
 	if (dev->spacer)
 		ibv_destroy_cq(dev->spacer);

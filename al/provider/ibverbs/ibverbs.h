@@ -12,10 +12,19 @@ struct verbs_dev {
 	bool adopted;
 	bool async_was_blocking; /* and is the host's, so it has to be given back that way */
 	struct ibv_comp_channel *channel;
-	struct ibv_cq *spacer; /* on siw */
+	struct ibv_cq *spacer;
 	struct ibal_task completions, async;
 	const struct ibv_context *read_context; /* set while it is among the readers of events */
 	struct list reader;
+};
+
+/* How one vendor's adapters differ from what they report, and from the specification. */
+struct vendor {
+	uint32_t id;			    /* a device's name is the administrator's choice */
+	unsigned traits;		    /* enum adapter_trait */
+	unsigned false_features;	    /* enum ibal_dev_feature: reported, but not usable */
+	uint8_t max_send_sge, max_recv_sge; /* as in struct adapter */
+	int spacer_cq_size;		    /* of an idle CQ that must be made first, or 0 */
 };
 
 /* For a call that returned NULL. Some drivers forget to set errno, so clear it beforehand. */
@@ -31,6 +40,9 @@ static inline int verbs_status(int result)
 		return verbs_errno();
 	return result > 0 ? -result : result;
 }
+
+/* vendors.c; an unknown vendor_id gives a row of zeros. */
+const struct vendor *ibal__ibverbs_vendor(uint32_t id);
 
 /* events.c */
 int ibal__ibverbs_events_start(struct adapter *adapter, bool take_async);

@@ -2,3 +2,4 @@
 lib_sources += al/provider/ibverbs/dev.c
 lib_sources += al/provider/ibverbs/events.c
 lib_sources += al/provider/ibverbs/objects.c
+lib_sources += al/provider/ibverbs/vendors.c

@@ -5,6 +5,8 @@
  *                      passive:  QP to RTS, accept, ESTABLISHED
  *   iWARP              active:   address, route, connect (on a helper thread), ESTABLISHED
  *                      passive:  accept, ESTABLISHED
+ *
+ * After a disconnect, close waits for DISCONNECTED on iWARP, and elsewhere leaves that to linger.c.
  */
 #include <errno.h>
 #include <stdlib.h>
@@ -12,6 +14,7 @@
 
 #include "al/core/class_ext.h"
 #include "al/provider/rdmacm/rdmacm.h"
+#include "complib/clock.h"
 #include "complib/thread.h"
 #include "complib/util.h"
 
@@ -20,6 +23,8 @@
 #define EVENTS_PER_TURN 8
 /* librdmacm picks a source port without asking TCP, from which siw then needs it too. */
 #define PORT_ATTEMPTS 32
+/* With ADAPTER_DESTROY_AWAITS_CLOSE, the driver resets a connection that has not closed in 60 s. */
+#define SLOWEST_CLOSE_MS 65000
 
 enum phase {
 	PHASE_RESOLVING,
@@ -36,6 +41,7 @@ struct connection {
 	int channel_fd; /* it stays the same when the task replaces the id */
 	bool iwarp, passive;
 	_Atomic enum phase phase; /* hang_up reads it; only the task and close change it */
+	uint64_t close_deadline;  /* set by hang_up if it began an orderly close on iWARP */
 
 	pthread_t helper;
 	bool has_helper;
@@ -52,7 +58,7 @@ static void end(struct connection *c, int cause, const char *why)
 /* Ends the connection because a call failed with err. */
 static void fail(struct connection *c, const char *call, int err)
 {
-	char why[96];
+	char why[160];
 	int cause;
 
 	switch (err) {
@@ -69,7 +75,8 @@ static void fail(struct connection *c, const char *call, int err)
 		cause = c->phase == PHASE_RESOLVING || err == -EHOSTUNREACH ? -EHOSTUNREACH
 									    : -ECONNRESET;
 	}
-	snprintf(why, sizeof(why), "%s: %s", call, ibal__strerror(err));
+	snprintf(why, sizeof(why), "%s: %s", call,
+		 err == -EACCES ? RDMACM_DENIED : ibal__strerror(err));
 	end(c, cause, why);
 }
 
@@ -204,12 +211,14 @@ static void route_resolved(struct connection *c)
 		connect_failed(c, err);
 }
 
-static void established(struct connection *c, const struct cm_data *answer)
+static void established(struct connection *c, const struct rdmacm_event *event)
 {
 	const union cm_address local = ibal__address_of(rdma_get_local_addr(c->id));
 
+	if (c->iwarp)
+		ibal__rdmacm_learn_read_depth(c->conn, event);
 	c->phase = PHASE_ESTABLISHED;
-	cm_established(c->conn, &local, answer->bytes, c->passive ? 0 : answer->length);
+	cm_established(c->conn, &local, event->data.bytes, c->passive ? 0 : event->data.length);
 }
 
 static void response_came(struct connection *c, const struct rdmacm_event *event)
@@ -221,7 +230,7 @@ static void response_came(struct connection *c, const struct rdmacm_event *event
 	else if (rdma_establish(c->id))
 		fail(c, "rdma_establish", -errno);
 	else
-		established(c, &event->data);
+		established(c, event);
 }
 
 static int call_accept(struct connection *c)
@@ -281,7 +290,7 @@ static void connection_over(struct connection *c, const struct rdmacm_event *eve
 	/* Only a peer that was connected can ask to disconnect, so its last message was lost. */
 	if (event->type == RDMA_CM_EVENT_DISCONNECTED && c->passive && !c->iwarp &&
 	    c->phase == PHASE_HANDSHAKE)
-		established(c, &event->data);
+		established(c, event);
 	end = explain(c, event);
 	c->phase = PHASE_OVER;
 	cm_ended(c->conn, &end);
@@ -296,7 +305,7 @@ static void handle(struct connection *c, const struct rdmacm_event *event)
 	else if (event->type == RDMA_CM_EVENT_CONNECT_RESPONSE)
 		response_came(c, event);
 	else if (event->type == RDMA_CM_EVENT_ESTABLISHED)
-		established(c, &event->data);
+		established(c, event);
 	else if (!is_harmless(event))
 		connection_over(c, event);
 }
@@ -414,32 +423,69 @@ void ibal__rdmacm_hang_up(struct cm_conn *conn, int cause)
 {
 	struct connection *c = conn->private;
 	const enum phase phase = c->phase;
+	const bool applies =
+		c->iwarp ? !cause && phase == PHASE_ESTABLISHED : phase >= PHASE_HANDSHAKE;
 	const struct sigpipe_shield shield = ibal__sigpipe_raise_shield(c->iwarp);
 
-	if (c->iwarp ? !cause && phase == PHASE_ESTABLISHED : phase >= PHASE_HANDSHAKE)
-		rdma_disconnect(c->id);
+	if (applies && !rdma_disconnect(c->id) && c->iwarp)
+		c->close_deadline = clock_after(SLOWEST_CLOSE_MS);
 	ibal__sigpipe_lower_shield(shield);
 }
 
-/* The kernel sends the event that ends a handshake only after it has stopped blocking a destroy. */
+/* Once the task has stopped, the events only say how far the kernel has got. */
+static void follow_events(struct connection *c)
+{
+	struct rdmacm_event event;
+	int err;
+
+	while (!(err = next_event(c, &event))) {
+		if (event.type == RDMA_CM_EVENT_ESTABLISHED)
+			c->phase = PHASE_ESTABLISHED;
+		else if (!is_harmless(&event))
+			c->phase = PHASE_OVER;
+	}
+	if (err != -EAGAIN)
+		c->phase = PHASE_OVER;
+}
+
+/* Whether destroying an iWARP id, or the QP after it, would now block or reset the connection. */
+static bool must_wait(const struct connection *c, bool force)
+{
+	/* The kernel sends the event that ends a handshake once it has stopped blocking. */
+	if (c->phase == PHASE_HANDSHAKE)
+		return true;
+	if (c->phase != PHASE_ESTABLISHED || !c->close_deadline)
+		return false;
+	if (c->conn->adapter->traits & ADAPTER_DESTROY_AWAITS_CLOSE)
+		return clock_now() < c->close_deadline;
+	return !force;
+}
+
+/* An id holds its port, and a caller who chose the source port may need it again at once. */
+static bool may_linger(const struct connection *c)
+{
+	return !c->iwarp && c->phase == PHASE_ESTABLISHED &&
+	       (c->passive || !cm_address_port(&c->conn->local));
+}
+
 int ibal__rdmacm_close(struct cm_conn *conn, bool force)
 {
 	struct connection *c = conn->private;
-	struct rdmacm_event event;
 
-	(void)force;
 	if (join_helper_if_done(c))
 		c->phase = PHASE_OVER;
 	if (c->has_helper)
 		return -EAGAIN;
-	while (!next_event(c, &event))
-		if (!is_harmless(&event))
-			c->phase = PHASE_OVER;
-	if (c->iwarp && c->phase == PHASE_HANDSHAKE)
+	follow_events(c);
+	if (c->iwarp && must_wait(c, force))
 		return -EAGAIN;
 	if (c->phase == PHASE_REQUESTED)
 		ibal__rdmacm_refuse(c->id, NULL);
-	ibal__rdmacm_close_id(c->id);
+	/* Again, since it did nothing in hang_up if the handshake finished after that. */
+	if (may_linger(c) && !rdma_disconnect(c->id))
+		ibal__rdmacm_linger(conn->adapter, c->id);
+	else
+		ibal__rdmacm_close_id(c->id);
 	free(c);
 	return 0;
 }

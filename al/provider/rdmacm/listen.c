@@ -189,6 +189,7 @@ int ibal__rdmacm_take(struct cm_port *port, struct cm_request *request)
 	shield = ibal__sigpipe_raise_shield(true);
 	err = ibal__rdmacm_next_event(listening->id->channel, &event);
 	ibal__sigpipe_lower_shield(shield);
+	port->why = err == -EACCES ? RDMACM_DENIED : NULL;
 	if (err)
 		return err;
 	if (event.type == RDMA_CM_EVENT_CONNECT_REQUEST)

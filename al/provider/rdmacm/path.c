@@ -37,6 +37,17 @@ struct rdma_conn_param ibal__rdmacm_conn_param(const struct cm_conn *conn)
 	};
 }
 
+void ibal__rdmacm_learn_read_depth(struct cm_conn *conn, const struct rdmacm_event *established)
+{
+	const unsigned traits = conn->adapter->traits;
+	uint8_t *depth = &conn->path.initiator_depth;
+
+	if (traits & ADAPTER_ORD_AS_INITIATOR_DEPTH)
+		*depth = (uint8_t)min_u32(*depth, established->initiator_depth);
+	if (traits & ADAPTER_ORD_AS_RESPONDER_RESOURCES)
+		*depth = (uint8_t)min_u32(*depth, established->responder_resources);
+}
+
 static void adjust_rtr(struct ibv_qp_attr *attr, const struct ibal_path *path)
 {
 	if (path->set & IBAL_PATH_SERVICE_LEVEL)

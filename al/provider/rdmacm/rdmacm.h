@@ -14,6 +14,10 @@
 #include "al/provider/cm_provider.h"
 #include "complib/sigpipe.h"
 
+/* For EACCES. The kernel takes commands only under the credentials that opened the descriptor. */
+#define RDMACM_DENIED \
+	"permission denied; if the process has changed its credentials, do that before ibal_open"
+
 /* What outlasts the acknowledgement of an event. */
 struct rdmacm_event {
 	enum rdma_cm_event_type type;
@@ -44,6 +48,9 @@ const char *ibal__rdmacm_device_name(const struct rdma_cm_id *id);
 int ibal__rdmacm_device_at(const union cm_address *local, char name[IBAL_DEV_NAME_MAX],
 			   uint8_t *port);
 
+/* linger.c: takes over an id whose disconnect request is unanswered, and closes its channel. */
+void ibal__rdmacm_linger(struct adapter *adapter, struct rdma_cm_id *id);
+
 /* listen.c */
 int ibal__rdmacm_listen(struct cm_port *port, int backlog);
 int ibal__rdmacm_take(struct cm_port *port, struct cm_request *request);
@@ -54,6 +61,8 @@ void ibal__rdmacm_reject(struct cm_request *request, const struct cm_data *data)
 /* The address that the path's GID index stands for, on RoCE; else AF_UNSPEC. */
 union cm_address ibal__rdmacm_gid_address(const struct cm_conn *conn);
 struct rdma_conn_param ibal__rdmacm_conn_param(const struct cm_conn *conn);
+/* Lowers the path's initiator_depth to what an iWARP handshake has agreed. */
+void ibal__rdmacm_learn_read_depth(struct cm_conn *conn, const struct rdmacm_event *established);
 /* Takes an InfiniBand or RoCE QP to RTS. On iWARP the kernel does that. */
 int ibal__rdmacm_ready_qp(struct cm_conn *conn, struct rdma_cm_id *id);
 
