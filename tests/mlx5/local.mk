@@ -17,3 +17,14 @@ tests_mlx5_model_so_SOURCES += tests/mlx5/model/object.c
 tests_mlx5_model_so_SOURCES += tests/mlx5/model/qp.c
 tests_mlx5_model_so_SOURCES += tests/mlx5/model/transport.c
 tests_mlx5_model_so_SOURCES += tests/mlx5/model/tsan.c
+
+if HAVE_CHECK
+check_PROGRAMS += tests/mlx5/mlx5
+endif
+
+tests_mlx5_mlx5_SOURCES = tests/contract/common.c tests/host/lost.c
+tests_mlx5_mlx5_SOURCES += tests/mlx5/atomics.c
+tests_mlx5_mlx5_SOURCES += tests/mlx5/fidelity.c
+tests_mlx5_mlx5_SOURCES += tests/mlx5/invalidation.c
+tests_mlx5_mlx5_SOURCES += tests/mlx5/removal.c
+tests_mlx5_mlx5_LDADD = $(support_archive) libibal.a $(test_libs) -ldl

@@ -14,6 +14,7 @@ enum {
 	LONG_NAP_US = 500
 };
 
+static pthread_t thread;
 static pid_t thread_owner; /* the process in which the thread runs, or 0 */
 
 static int run_all(void)
@@ -61,10 +62,10 @@ bool model_deliver(uint32_t qp_num, const void *bytes, uint32_t length)
 	return received;
 }
 
-static void *run_until_closed(void *unused)
+static void *run_until_stopped(void *unused)
 {
 	model_lock();
-	for (unsigned idle = 0; object_first(CONTEXT);) {
+	for (unsigned idle = 0; thread_owner && pthread_equal(thread, pthread_self());) {
 		idle = run_all() ? 0 : MIN(idle + 1, SPINS + SHORT_NAPS);
 		model_unlock();
 		/* The mutex is not fair: unless this thread stands back, a command can starve. */
@@ -72,7 +73,6 @@ static void *run_until_closed(void *unused)
 			usleep(idle < SPINS + SHORT_NAPS ? SHORT_NAP_US : LONG_NAP_US);
 		model_lock();
 	}
-	thread_owner = 0;
 	model_unlock();
 	return unused;
 }
@@ -81,16 +81,29 @@ void adapter_start(void)
 {
 	const char *stepped = getenv("MODEL_STEPPED");
 	sigset_t every, before;
-	pthread_t thread;
 
 	if (thread_owner == getpid() || (stepped && strcmp(stepped, "1") == 0))
 		return;
 	/* The program's signals must not land on a thread that it does not know of. */
 	sigfillset(&every);
 	pthread_sigmask(SIG_SETMASK, &every, &before);
-	if (pthread_create(&thread, NULL, run_until_closed, NULL) != 0)
+	if (pthread_create(&thread, NULL, run_until_stopped, NULL) != 0)
 		die("cannot start the adapter's thread");
 	pthread_sigmask(SIG_SETMASK, &before, NULL);
-	pthread_detach(thread);
 	thread_owner = getpid();
+}
+
+void adapter_stop_if_unused(void)
+{
+	pthread_t stopping;
+	bool stop;
+
+	model_lock();
+	stopping = thread;
+	stop = !object_first(CONTEXT) && thread_owner && thread_owner == getpid();
+	if (stop)
+		thread_owner = 0;
+	model_unlock();
+	if (stop)
+		pthread_join(stopping, NULL);
 }

@@ -251,6 +251,7 @@ void driver_close(int fd)
 	if (obj && !obj->users)
 		object_destroy(obj);
 	model_unlock();
+	adapter_stop_if_unused();
 }
 
 /* Moves each context as far as a state of removal. See ib_uverbs_free_hw_resources(). */

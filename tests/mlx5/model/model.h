@@ -263,6 +263,8 @@ command_fn create_srq, modify_srq, destroy_srq, create_qp, modify_qp, query_qp, 
 /* ---- adapter.c ---- */
 
 void adapter_start(void);
+/* Call it without the lock. */
+void adapter_stop_if_unused(void);
 
 /* ---- driver.c: these take the lock themselves ---- */
 
