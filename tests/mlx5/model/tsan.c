@@ -29,6 +29,7 @@ static _Atomic(__typeof__(((struct verbs_context *)0)->create_qp_ex)) real_creat
 static struct queue {
 	int (*start_poll)(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr);
 	int (*next_poll)(struct ibv_cq_ex *cq);
+	void (*wr_start)(struct ibv_qp_ex *qp);
 	int (*wr_complete)(struct ibv_qp_ex *qp);
 } queues[MAX_OBJECTS];
 
@@ -71,6 +72,18 @@ static int wr_complete(struct ibv_qp_ex *qp)
 {
 	__tsan_release(queue_of(qp->qp_base.handle));
 	return queue_of(qp->qp_base.handle)->wr_complete(qp);
+}
+
+/* libmlx5 sets wr_complete anew when the QP's state changes. */
+static void wr_start(struct ibv_qp_ex *qp)
+{
+	struct queue *queue = queue_of(qp->qp_base.handle);
+
+	queue->wr_start(qp); /* takes the QP's lock */
+	if (qp->wr_complete != wr_complete) {
+		queue->wr_complete = qp->wr_complete;
+		qp->wr_complete = wr_complete;
+	}
 }
 
 /*
@@ -139,8 +152,8 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_in
 	if (qp && attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) {
 		struct ibv_qp_ex *extended = (struct ibv_qp_ex *)qp;
 
-		queue_of(qp->handle)->wr_complete = extended->wr_complete;
-		extended->wr_complete = wr_complete;
+		queue_of(qp->handle)->wr_start = extended->wr_start;
+		extended->wr_start = wr_start;
 	}
 	return qp;
 }
