@@ -2,7 +2,6 @@ support_sources =
 unit_sources =
 contract_sources =
 races_sources =
-bench_targets =
 
 # Unit and race tests link a second copy of the library, with its test hooks. A sanitizer build is
 # never installed, so there one copy with hooks serves everything.
@@ -69,7 +68,7 @@ include tests/api/local.mk
 include tests/build/local.mk
 include tests/mutants/local.mk
 
-.PHONY: test-programs check-valgrind check-sanitize check-asan check-tsan bench
+.PHONY: test-programs check-valgrind check-sanitize check-asan check-tsan
 
 test-programs: $(check_PROGRAMS) $(bin_PROGRAMS)
 if !HAVE_CHECK
@@ -97,8 +96,6 @@ check-asan check-tsan:
 	@$(srcdir)/scripts/sanitize $(@:check-%=%) $(variant_options)
 	@$(MAKE) $(AM_MAKEFLAGS) -C sanitize/$(@:check-%=%) check
 
-bench: $(bench_targets)
-
 clean-local:
-	rm -rf test-logs sanitize fuzz
+	rm -rf test-logs sanitize fuzz callgrind
 	rm -rf test-logs sanitize roff

@@ -13,8 +13,8 @@
  *
  * The sides of a row take turns, round after round, so that all meet the same noise.
  *
- * There are two programs. tests/bench/bench needs no device, and tests/bench/guest needs one of
- * the kernel's. docs/performance.md has their command lines.
+ * There are three programs. tests/bench/rate needs the mlx5 model, tests/bench/bench no device, and
+ * tests/bench/guest one of the kernel's. docs/performance.md has their command lines.
  */
 #ifndef TESTS_BENCH_BENCH_H
 #define TESTS_BENCH_BENCH_H
@@ -103,6 +103,9 @@ unsigned bench_cores(void);
 void bench_bind(unsigned nth);
 
 uint64_t bench_now_ns(void);
+
+/* In ascending order. */
+void bench_sort(double *values, size_t count);
 
 __attribute__((noreturn, format(printf, 1, 2))) void bench_die(const char *format, ...);
 

@@ -53,6 +53,11 @@ static int compare(const void *left, const void *right)
 	return (a > b) - (a < b);
 }
 
+void bench_sort(double *values, size_t count)
+{
+	qsort(values, count, sizeof(*values), compare);
+}
+
 static struct summary summarise(const double *samples, const double *first, unsigned rounds)
 {
 	double costs[MAX_ROUNDS], ratios[MAX_ROUNDS];
@@ -61,8 +66,8 @@ static struct summary summarise(const double *samples, const double *first, unsi
 		costs[i] = samples[i];
 		ratios[i] = samples[i] / first[i];
 	}
-	qsort(costs, rounds, sizeof(costs[0]), compare);
-	qsort(ratios, rounds, sizeof(ratios[0]), compare);
+	bench_sort(costs, rounds);
+	bench_sort(ratios, rounds);
 	return (struct summary){
 		.median = costs[rounds / 2],
 		.spread = (costs[rounds * 3 / 4] - costs[rounds / 4]) / costs[rounds / 2],
@@ -101,7 +106,7 @@ void bench_run(const struct bench_row *row)
 	if (listing)
 		puts(row->name);
 	else if (row->cores > bench_cores())
-		printf("%-30s skipped: it needs %u cores\n", row->name, row->cores);
+		printf("%-38s skipped: it needs %u cores\n", row->name, row->cores);
 	else
 		measure_row(row, forced_rounds ? forced_rounds : rounds);
 }

@@ -92,6 +92,8 @@ void raw_link(struct ibv_qp *qp, const struct ibv_qp *peer)
 	struct ibv_qp_attr attr = {
 		.qp_state = IBV_QPS_RTR,
 		.dest_qp_num = peer->qp_num,
+		.max_rd_atomic = 1,
+		.max_dest_rd_atomic = 1,
 		.min_rnr_timer = 12,
 		.timeout = 14,
 		.retry_cnt = 7,

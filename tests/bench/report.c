@@ -30,7 +30,7 @@ void report_begin(const char *json_path)
 	uname(&system);
 	printf("%s, %u cores, Linux %s\n", processor, bench_cores(), system.release);
 	printf("Spread is the interquartile range. Ratio is a side's cost over the first side's.\n\n");
-	printf("%-30s %-18s %16s %7s %7s  %s\n", "row", "side", "median", "spread", "ratio",
+	printf("%-38s %-18s %16s %7s %7s  %s\n", "row", "side", "median", "spread", "ratio",
 	       "target");
 	if (!json_path)
 		return;
@@ -56,7 +56,7 @@ static void print_side(const struct bench_row *row, size_t side, const struct su
 {
 	bool met = is_met(row, side, summary);
 
-	printf("%-30s %-18s %10.2f %-5s %6.1f%%", side ? "" : row->name, row->sides[side].name,
+	printf("%-38s %-18s %10.2f %-5s %6.1f%%", side ? "" : row->name, row->sides[side].name,
 	       summary->median, row->unit, 100 * summary->spread);
 	if (side)
 		printf(" %7.2f", summary->ratio);

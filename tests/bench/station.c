@@ -148,16 +148,6 @@ void lane_send(void *arg, size_t count)
 	}
 }
 
-void lane_recv(void *arg, size_t count)
-{
-	struct lane *lane = arg;
-
-	while (count--) {
-		bench_check(ibal_qp_post_recv(lane->qp, lane->load.recvs));
-		finish_chain(lane);
-	}
-}
-
 static void never_completes(ibal_qp_t qp, const struct ibv_wc *wc, int count, void *context)
 {
 	(void)qp;

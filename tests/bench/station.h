@@ -58,10 +58,10 @@ struct lane *lane_open_alone(struct station *station, unsigned length);
 /* On the stand-in and a new IBAL_CQ_DISPATCH queue. Its handler keeps a chain of sends going. */
 struct lane *lane_open_endless(struct station *station);
 
-/* Loops for the stand-in: each iteration posts a chain and runs its handlers. */
-bench_loop_fn lane_send, lane_recv;
+/* For the stand-in: each iteration posts a chain of sends and runs its handlers. */
+bench_loop_fn lane_send;
 
-/* A linked QP on the stand-in whose one receive waits, in memory that lkey names. */
+/* A linked QP whose one receive waits, in memory that lkey names. */
 ibal_qp_t station_idle_qp(struct station *station, ibal_pd_t pd, uint32_t lkey,
 			  struct ibal_qp_attr attr);
 
