@@ -29,7 +29,8 @@ a_bad_option_gets_a_message_and_status_2() {
 		'--quirks nothing' '--address=' '--listen 127.0.0.1:' '--listen [::1]5' \
 		'--listen [::1:5' '--listen 127.0.0.1:65536' '--connect 127.0.0.1:0' \
 		'--address 127.0.0.1 --listen 127.0.0.1:0' '--listen 127.0.0.1:0 --scenario trees' \
-		'--hang-seconds 0'; do
+		'--hang-seconds 0' '--check --device nothing' '--check --quirks nothing' \
+		'--check --port 99' '--check --faults'; do
 		read -ra words <<<"$line"
 		stress 2 --json "${words[@]}"
 		[[ -s $tmp/err && ! -s $tmp/out ]] || fail "$line: the message is not on stderr alone"

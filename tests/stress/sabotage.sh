@@ -2,12 +2,12 @@
 # ibal-stress against a library that saboteur.c makes break one promise at a time.
 . "${srcdir:?}/tests/support/test.sh"
 
-# caught SABOTAGE PATTERN [ARGUMENT...]
+# caught SABOTAGE PATTERN [SCENARIO [ARGUMENT...]]
 caught() {
 	local status=0
 
-	SABOTAGE=$1 tests/stress/sabotaged --device soft --seed 42 --seconds 60 --scenario manual \
-		"${@:3}" >"$tmp/out" 2>"$tmp/err" || status=$?
+	SABOTAGE=$1 tests/stress/sabotaged --device soft --seed 42 --seconds 120 \
+		--scenario "${3:-manual}" "${@:4}" >"$tmp/out" 2>"$tmp/err" || status=$?
 	cat "$tmp/out" "$tmp/err"
 	((status == 1)) || fail "exit status $status"
 	grep -Eq "FAILED in .*, seed 42: .*($2)" "$tmp/err"
@@ -45,6 +45,14 @@ leaked_memory_is_caught() {
 	caught memory 'bytes allocated'
 }
 
+memory_that_grows_until_the_close_is_caught() {
+	caught hoard 'memory grows without bound' reconnect
+}
+
+a_queue_that_stays_clogged_behind_a_silent_tail_is_caught() {
+	caught clog hang silent-tail --hang-seconds 1
+}
+
 a_hang_is_reported_with_the_tree_and_valid_json() {
 	need jq jq
 	SABOTAGE=mute tests/stress/sabotaged --device soft --scenario wakeup --hang-seconds 1 --json \
@@ -58,4 +66,6 @@ a_hang_is_reported_with_the_tree_and_valid_json() {
 run_tests a_doubled_completion_is_caught a_lost_completion_is_caught \
 	completions_out_of_order_are_caught a_flipped_bit_is_caught an_early_on_destroyed_is_caught \
 	a_missing_on_destroyed_is_caught a_leaked_descriptor_is_caught leaked_memory_is_caught \
+	memory_that_grows_until_the_close_is_caught \
+	a_queue_that_stays_clogged_behind_a_silent_tail_is_caught \
 	a_hang_is_reported_with_the_tree_and_valid_json

@@ -78,7 +78,7 @@ static void on_event(struct qp *qp, const struct ibal_event *event)
 
 static const struct role caller = { .on_batch = busy_on_batch, .on_event = on_event };
 
-void connect_wishing(enum wish wish, int timeout_ms)
+void connect_as(const struct role *role, enum wish wish, int timeout_ms)
 {
 	struct greeting greeting = { .wish = wish };
 	struct qp_plan plan;
@@ -86,7 +86,7 @@ void connect_wishing(enum wish wish, int timeout_ms)
 
 	if (!board_reserve(&qps))
 		return;
-	plan = qp_plan_at_random(&caller);
+	plan = qp_plan_at_random(role);
 	plan.user = (void *)(uintptr_t)wish;
 	qp = qp_create(&plan);
 	if (!timeout_ms)
@@ -97,6 +97,11 @@ void connect_wishing(enum wish wish, int timeout_ms)
 		qp_let_go(qp,
 			  connect_to_listener(qp, board_pick(&listeners), greeting, timeout_ms));
 	board_unreserve(&qps);
+}
+
+void connect_wishing(enum wish wish, int timeout_ms)
+{
+	connect_as(&caller, wish, timeout_ms);
 }
 
 void connect_plainly(void)

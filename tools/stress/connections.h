@@ -18,6 +18,8 @@ void accept_as(const struct role *role, ibal_connreq_t request, const struct gre
 /* An on_request that grants the wish. */
 void grant_wish(ibal_connreq_t request, const struct greeting *greeting);
 /* Connects a new QP to a listener on the board, or to --connect. */
+void connect_as(const struct role *role, enum wish wish, int timeout_ms);
+/* The same with a busy QP, which checks that the wish was granted. */
 void connect_wishing(enum wish wish, int timeout_ms);
 
 /* Actions. */

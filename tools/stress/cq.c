@@ -90,11 +90,13 @@ static void on_notify(ibal_cq_t handle, void *context)
 	struct cq *cq = callback_enter(context, handle.obj);
 
 	cq_handler_enter(cq);
-	pthread_mutex_lock(&cq->poll_lock);
-	poll_and_unlock(cq, false);
-	meddle();
-	if (!succeeded(ibal_cq_arm(handle, false), "ibal_cq_arm") && !options.faults)
-		fail("arming a CQ in its own on_notify was refused: %s", ibal_last_error());
+	if (group_is_mine(cq->group)) {
+		pthread_mutex_lock(&cq->poll_lock);
+		poll_and_unlock(cq, false);
+		meddle();
+		if (!succeeded(ibal_cq_arm(handle, false), "ibal_cq_arm") && !options.faults)
+			fail("arming a CQ in its own on_notify was refused: %s", ibal_last_error());
+	}
 	cq_handler_leave(cq);
 	callback_leave(&cq->node);
 }
@@ -116,11 +118,13 @@ struct cq *cq_create(enum ibal_cq_mode mode)
 		.size = one_in(4) ? 64 : 512,
 		.on_notify = mode == IBAL_CQ_POLL ? on_notify : NULL,
 		.on_event = on_event,
+		.single_threaded = mix.single_threaded && !one_in(8),
 	};
 	struct cq *cq = node_new(&cqs, &attr.obj);
 	struct node *node = &cq->node;
 
 	cq->mode = mode;
+	cq->group = attr.single_threaded ? group_pick() : 0;
 	pthread_mutex_init(&cq->poll_lock, NULL);
 	if (!node_needs(node, world.dev.obj)) {
 		node_abandon(node);
@@ -131,6 +135,14 @@ struct cq *cq_create(enum ibal_cq_mode mode)
 	if (mode == IBAL_CQ_POLL)
 		succeeded(ibal_cq_arm(node->handle.cq, false), "ibal_cq_arm");
 	return cq;
+}
+
+void cq_destroy_and_wait(struct cq *cq)
+{
+	const ibal_obj_t handle = cq->node.handle.obj;
+
+	node_put(&cq->node);
+	expect(ibal_destroy_wait(handle, -1), 0, "ibal_destroy_wait");
 }
 
 ibal_obj_t cq_pick(void)
@@ -176,6 +188,8 @@ static void work(struct node *node)
 {
 	struct cq *cq = (struct cq *)node;
 
+	if (!group_is_mine(cq->group))
+		return;
 	if (cq->mode != IBAL_CQ_POLL)
 		process(node->handle.cq);
 	else if (one_in(4))
@@ -189,7 +203,8 @@ void work_a_cq(void)
 	struct ibal_cq_info info;
 	ibal_cq_t cq;
 
-	if (one_in(2)) {
+	/* Only its context tells who owns a CQ. */
+	if (mix.single_threaded || one_in(2)) {
 		board_with(&cqs, work);
 		return;
 	}

@@ -14,12 +14,15 @@
 
 /* How a round's traffic is made up. A scenario's begin() may change it. Odds are "one in". */
 extern struct mix {
-	unsigned modes;	    /* a bit for each enum ibal_cq_mode */
-	unsigned selective; /* odds that a QP signals selectively; 0: never */
-	unsigned shared;    /* odds that a QP has an SRQ */
-	unsigned regions;   /* odds that a request gets an MR of its own */
-	unsigned lifespan;  /* the most requests that a QP returns before it may be destroyed */
-	unsigned cascade;   /* odds that a QP goes by way of something that it depends on */
+	unsigned modes;	      /* a bit for each enum ibal_cq_mode */
+	unsigned selective;   /* odds that a QP signals selectively; 0: never */
+	unsigned lazy;	      /* odds that such a QP has signal_every */
+	unsigned shared;      /* odds that a QP has an SRQ */
+	unsigned regions;     /* odds that a request gets an MR of its own */
+	unsigned lifespan;    /* the most requests that a QP returns before it may be destroyed */
+	unsigned cascade;     /* odds that a QP goes by way of something that it depends on */
+	unsigned stalls;      /* odds that an exchange's handler stalls; 0: never */
+	bool single_threaded; /* most CQs are, and each of those is in a group */
 } mix;
 
 extern struct kind pds, cqs, srqs, qps, regions;
@@ -38,11 +41,22 @@ struct region *region_create(ibal_pd_t pd, size_t length, uint32_t *lkey);
 /* Destroys it, at once or later, and puts the reference. */
 void region_let_go(struct region *region);
 
+/* ---- owner.c ---- */
+
+/* Groups are numbered from 1. Any thread may use a CQ of group 0. */
+void groups_reset(void);
+unsigned group_pick(void);
+bool group_is_mine(unsigned group);
+/* Does nothing if the group has an owner. */
+void group_claim(unsigned group);
+void group_release(unsigned group);
+
 /* ---- cq.c ---- */
 
 struct cq {
 	struct node node;
 	enum ibal_cq_mode mode;
+	unsigned group; /* nonzero if it is single_threaded */
 	atomic_bool in_handler;
 	pthread_mutex_t poll_lock; /* orders pollers, and covers the members */
 	ibal_obj_t members[MAX_CQ_MEMBERS];
@@ -50,6 +64,8 @@ struct cq {
 
 /* Gives a reference, or NULL. */
 struct cq *cq_create(enum ibal_cq_mode mode);
+/* Puts the reference, and returns when no callback of the CQ's QPs can run any more. */
+void cq_destroy_and_wait(struct cq *cq);
 ibal_obj_t cq_pick(void);
 bool cq_join(struct cq *cq, ibal_obj_t qp);
 void cq_leave(struct cq *cq, ibal_obj_t qp);
@@ -91,6 +107,7 @@ struct qp_plan {
 	uint32_t send_depth, recv_depth;
 	uint8_t port; /* 0: that of --port */
 	bool selective;
+	uint32_t signal_every;
 	const struct role *role;
 	void *user;
 };
@@ -106,7 +123,7 @@ struct qp {
 	const struct addrinfo *remote; /* of --connect */
 	_Atomic ibal_obj_t partner;    /* if it is in this process */
 	atomic_bool ready;	       /* qp_create() is done with it */
-	atomic_bool knows_peer, by_address, connected, ended;
+	atomic_bool knows_peer, by_address, is_active, connected, ended;
 	atomic_uint returned;
 	uint32_t next_message[LANES];
 	bool receive_failed;
@@ -115,8 +132,7 @@ struct qp {
 
 /* Chooses from the boards, by the mix. */
 struct qp_plan qp_plan_at_random(const struct role *role);
-/* From --gid-index. */
-struct ibal_path chosen_path(void);
+uint32_t random_signal_interval(void);
 /* Gives a reference to a QP with its receives posted, or NULL. */
 struct qp *qp_create(const struct qp_plan *plan);
 void qp_meet(struct qp *qp, const struct card *peer);
@@ -139,8 +155,16 @@ enum operation {
 	OP_ADD
 };
 
-/* Each gives 0, -ENOBUFS if the ledger has no room, or an error of the library's that is legal. */
+/*
+ * Each gives 0, an error of the library's that is legal, or -ENOBUFS if the ledger has no room or
+ * another thread owns the QP's CQ.
+ */
 int post_send(struct qp *qp, enum operation operation);
+/*
+ * Unsignaled, unless the ledger needs an answer. If mr is not NULL the write gets an MR of its own,
+ * whose handle (or 0) is stored there for the caller to destroy.
+ */
+int post_silent_write(struct qp *qp, ibal_obj_t *mr);
 int post_receives(struct qp *qp);
 int post_shared_receives(struct srq *srq);
 /* Fills the QP's receive queue, or its SRQ. */
@@ -181,6 +205,11 @@ bool connect_to_remote(struct qp *qp, struct greeting greeting, int timeout_ms);
 void connect_answered(const struct qp *qp);
 bool greet_accept(struct qp *qp, ibal_connreq_t request, const struct greeting *theirs);
 void greet_reject(ibal_connreq_t request, uint32_t wish);
+
+/* ---- exchange.c ---- */
+
+/* Makes a pair, and waits while its callbacks exchange messages. For UNDISTURBED scenarios. */
+void exchange_messages(void);
 
 /* ---- traffic.c: actions on the boards ---- */
 

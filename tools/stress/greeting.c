@@ -150,6 +150,7 @@ static int greet_connect(struct qp *qp, const struct sockaddr *address, struct g
 	attr = greeting_write(words, &greeting);
 	attr.timeout_ms = timeout_ms;
 	qp->by_address = true;
+	qp->is_active = true;
 	return ibal_qp_connect(qp->node.handle.qp, address, &attr);
 }
 

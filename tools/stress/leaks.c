@@ -1,6 +1,5 @@
 /* What a closed instance must not leave behind in the process. */
 #include <dirent.h>
-#include <malloc.h>
 #include <string.h>
 
 #include "tools/stress/stress.h"
@@ -25,13 +24,6 @@ static unsigned count_entries(const char *path)
 		count++;
 	closedir(dir);
 	return count;
-}
-
-static size_t heap_in_use(void)
-{
-	struct mallinfo2 info = mallinfo2();
-
-	return info.uordblks + info.hblkhd;
 }
 
 void leaks_take_baseline(void)

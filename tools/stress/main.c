@@ -1,4 +1,4 @@
-/* The main thread never enters the library, so it can always take signals and notice a hang. */
+/* The main thread stays out of a run, so that it can always take signals and notice a hang. */
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -92,6 +92,8 @@ int main(int argc, char **argv)
 	int err;
 
 	options_parse(argc, argv);
+	if (options.check)
+		return (int)check_devices();
 	follow_the_parent();
 	name_the_seed_on_a_crash();
 	sigemptyset(&signals);

@@ -20,7 +20,6 @@ struct kind regions = {
 	.name = "mr",
 	.size = sizeof(struct region),
 	.seats = 8,
-	.limit = 128,
 	.finish = finish_region,
 };
 static struct kind arenas = { .name = "mr", .size = sizeof(struct node) };

@@ -16,6 +16,7 @@ static const char usage[] =
 	"usage: ibal-stress [OPTION]...\n"
 	"Creates, uses and destroys RDMA objects from many threads, and checks every outcome.\n"
 	"\n"
+	"  --check             only examine each device, or --device, and say what to change\n"
 	"  --device NAME       a verbs device, or soft ($IBAL_DEVICE, else the first verbs device)\n"
 	"  --port N            the device's port (the first)\n"
 	"  --gid-index N       the GID for linked QPs (a RoCE v2 one)\n"
@@ -37,6 +38,7 @@ static const char usage[] =
 	"Exit status: 0 passed, 1 violation or hang, 2 could not run, 3 no race was provoked.\n";
 
 static const struct option known[] = {
+	{ "check", no_argument, NULL, 'c' },
 	{ "device", required_argument, NULL, 'd' },
 	{ "port", required_argument, NULL, 'p' },
 	{ "gid-index", required_argument, NULL, 'g' },
@@ -118,6 +120,14 @@ static void parse_own_address(const char *text)
 		((struct sockaddr_in *)found->ai_addr)->sin_port = 0;
 }
 
+struct ibal_path chosen_path(void)
+{
+	if (options.gid_index < 0)
+		return (struct ibal_path){ 0 };
+	return (struct ibal_path){ .set = IBAL_PATH_GID_INDEX,
+				   .gid_index = (uint8_t)options.gid_index };
+}
+
 static void choose(char *names)
 {
 	for (const char *name; (name = strsep(&names, ","));) {
@@ -162,6 +172,9 @@ static void list(void)
 static void apply(int option, char *value)
 {
 	switch (option) {
+	case 'c':
+		options.check = true;
+		break;
 	case 'd':
 		options.device = value;
 		break;
@@ -231,5 +244,7 @@ void options_parse(int argc, char **argv)
 		apply(option, optarg);
 	if (optind < argc)
 		refuse("\"%s\" is not an option: see --help", argv[optind]);
+	if (options.check && (options.listen || options.connect || options.faults))
+		refuse("--check does not go with --listen, --connect or --faults");
 	settle_scenarios();
 }

@@ -1,6 +1,8 @@
 /* Joining two QPs of this process, and what a round needs for that. */
 #include "tools/stress/fabric.h"
 
+#define USUAL_REGIONS 128
+
 struct mix mix;
 
 static ibal_obj_t matchmaker;
@@ -26,6 +28,7 @@ bool pair_join(struct qp *active, struct qp *passive)
 {
 	struct ibal_qp_addr first, second;
 
+	active->is_active = true;
 	active->partner = passive->node.handle.obj;
 	passive->partner = active->node.handle.obj;
 	if (matchmaker)
@@ -52,9 +55,11 @@ void fabric_begin(void)
 	mix = (struct mix){
 		.modes = 1U << IBAL_CQ_DISPATCH | 1U << IBAL_CQ_MANUAL | 1U << IBAL_CQ_POLL,
 		.selective = 4,
+		.lazy = 4,
 		.lifespan = 400,
 		.cascade = 8,
 	};
+	regions.limit = USUAL_REGIONS;
 	matchmaker = 0;
 	if ((world.scenario->flags & NEEDS_PAIRS) && !(world.info.features & IBAL_DEV_LINK))
 		pairs_meet_by_address();

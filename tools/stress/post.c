@@ -8,6 +8,8 @@ struct chain {
 	ibal_pd_t pd;
 	uint32_t lkey, messages, additions;
 	unsigned count;
+	bool quiet;	/* signal only what must be */
+	ibal_obj_t *mr; /* as for post_silent_write() */
 	struct request *requests[MAX_CHAIN];
 	struct region *regions[MAX_CHAIN];
 };
@@ -26,7 +28,7 @@ static struct request *chain_add(struct chain *chain, enum ibv_wc_opcode opcode,
 	struct region *region = NULL;
 	uint32_t lkey = chain->lkey;
 
-	if (mix.regions && one_in(mix.regions) && kind_has_room(&regions))
+	if ((chain->mr || (mix.regions && one_in(mix.regions))) && kind_has_room(&regions))
 		region = region_create(chain->pd, length, &lkey);
 	if (region)
 		request->buffer = region->memory;
@@ -68,9 +70,16 @@ static int chain_close(struct chain *chain, int err, const char *call)
 		chain->lane->additions = chain->additions;
 	}
 	lane_give(chain->lane);
-	for (unsigned i = 0; i < chain->count; i++)
-		if (chain->regions[i])
-			region_let_go(chain->regions[i]);
+	for (unsigned i = 0; i < chain->count; i++) {
+		struct region *region = chain->regions[i];
+
+		if (region && chain->mr && !err) {
+			*chain->mr = region->node.handle.obj;
+			node_put(&region->node);
+		} else if (region) {
+			region_let_go(region);
+		}
+	}
 	return err;
 }
 
@@ -84,7 +93,8 @@ static struct request *add_send(struct chain *chain, const struct qp *qp, enum i
 {
 	bool returns_data = completion == IBV_WC_RDMA_READ || completion == IBV_WC_FETCH_ADD;
 	/* A lane must not fill up with sends that are never heard of again. */
-	bool signaled = returns_data || one_in(4) || lane_room(chain->lane) <= MAX_CHAIN;
+	bool signaled =
+		returns_data || (!chain->quiet && one_in(4)) || lane_room(chain->lane) <= MAX_CHAIN;
 	struct request *request =
 		chain_add(chain, completion, length, qp->plan.selective && !signaled);
 	struct ibv_send_wr *wr = &request->work->send;
@@ -174,14 +184,41 @@ static int check_not_after_the_end(const struct qp *qp, bool had_ended, int err)
 	return err;
 }
 
+static bool may_post(const struct qp *qp)
+{
+	return group_is_mine(qp->send_cq->group) && group_is_mine(qp->recv_cq->group);
+}
+
+static int send_chain(struct qp *qp, struct chain *chain, bool had_ended)
+{
+	const int err = ibal_qp_post_send(qp->node.handle.qp, &chain->requests[0]->work->send);
+
+	return check_not_after_the_end(qp, had_ended, chain_close(chain, err, "ibal_qp_post_send"));
+}
+
+int post_silent_write(struct qp *qp, ibal_obj_t *mr)
+{
+	bool had_ended = qp->ended;
+	struct chain chain;
+
+	chain_open(&chain, &qp->sends, qp->plan.pd, qp->lkey);
+	chain.quiet = true;
+	chain.mr = mr;
+	if (!lane_room(chain.lane))
+		return chain_close(&chain, -ENOBUFS, NULL);
+	add_write(&chain, qp, false);
+	return send_chain(qp, &chain, had_ended);
+}
+
 int post_send(struct qp *qp, enum operation operation)
 {
 	bool had_ended = qp->ended;
 	struct chain chain;
-	int err;
 
 	if (!qp->knows_peer)
 		return -ENOTCONN;
+	if (!may_post(qp))
+		return -ENOBUFS;
 	chain_open(&chain, &qp->sends, qp->plan.pd, qp->lkey);
 	if (lane_room(chain.lane) < (operation == OP_SEND || operation == OP_WRITE ? 1 : MAX_CHAIN))
 		return chain_close(&chain, -ENOBUFS, NULL);
@@ -193,9 +230,7 @@ int post_send(struct qp *qp, enum operation operation)
 		add_message(&chain, qp);
 	for (unsigned i = 1; operation == OP_SEND_CHAIN && i < MAX_CHAIN; i++)
 		add_message(&chain, qp);
-	err = ibal_qp_post_send(qp->node.handle.qp, &chain.requests[0]->work->send);
-	return check_not_after_the_end(qp, had_ended,
-				       chain_close(&chain, err, "ibal_qp_post_send"));
+	return send_chain(qp, &chain, had_ended);
 }
 
 static const struct ibv_recv_wr *add_receives(struct chain *chain)
@@ -235,6 +270,8 @@ int post_receives(struct qp *qp)
 
 	if (qp->srq)
 		return post_shared_receives(qp->srq);
+	if (!may_post(qp))
+		return -ENOBUFS;
 	chain_open(&chain, &qp->receives, qp->plan.pd, qp->lkey);
 	wr = add_receives(&chain);
 	err = wr ? ibal_qp_post_recv(qp->node.handle.qp, wr) : -ENOBUFS;

@@ -122,6 +122,27 @@ static void on_event(ibal_obj_t obj, const struct ibal_event *event, void *conte
 	callback_leave(&qp->node);
 }
 
+uint32_t random_signal_interval(void)
+{
+	static const uint32_t intervals[] = { 1, 2, 3, 7, 16, 1000, UINT32_MAX };
+
+	return intervals[random_below(COUNT_OF(intervals))];
+}
+
+/* A poster must own both of a QP's CQs. */
+static bool can_have_one_owner(ibal_obj_t send_cq, ibal_obj_t recv_cq)
+{
+	struct cq *first = node_get(send_cq), *second = node_get(recv_cq);
+	const bool can = first && second &&
+			 (first->group == second->group || !first->group || !second->group);
+
+	if (first)
+		node_put(&first->node);
+	if (second)
+		node_put(&second->node);
+	return can;
+}
+
 struct qp_plan qp_plan_at_random(const struct role *role)
 {
 	struct qp_plan plan = { .role = role };
@@ -130,8 +151,12 @@ struct qp_plan qp_plan_at_random(const struct role *role)
 	plan.send_depth = MAX_CHAIN + random_below(14);
 	plan.recv_depth = 8 + random_below(12);
 	plan.selective = mix.selective && one_in(mix.selective);
+	/* Without selective signaling the library must ignore it. */
+	plan.signal_every = one_in(mix.lazy) ? random_signal_interval() : 0;
 	plan.send_cq = cq_pick();
 	plan.recv_cq = one_in(2) ? cq_pick() : plan.send_cq;
+	if (mix.single_threaded && !can_have_one_owner(plan.send_cq, plan.recv_cq))
+		plan.recv_cq = plan.send_cq;
 	plan.pd = srq ? srq->pd.obj : pd_pick();
 	if (srq) {
 		plan.srq = srq->node.handle.obj;
@@ -167,14 +192,6 @@ static bool equip(struct qp *qp)
 	       cq_join(qp->recv_cq, qp->node.handle.obj);
 }
 
-struct ibal_path chosen_path(void)
-{
-	if (options.gid_index < 0)
-		return (struct ibal_path){ 0 };
-	return (struct ibal_path){ .set = IBAL_PATH_GID_INDEX,
-				   .gid_index = (uint8_t)options.gid_index };
-}
-
 struct qp *qp_create(const struct qp_plan *plan)
 {
 	struct ibal_qp_attr attr = {
@@ -189,6 +206,7 @@ struct qp *qp_create(const struct qp_plan *plan)
 		.on_completion = on_completion,
 		.on_reclaim = on_reclaim,
 		.on_event = on_event,
+		.signal_every = plan->signal_every,
 	};
 	struct qp *qp = node_new(&qps, &attr.obj);
 	int err = -ESTALE;

@@ -19,9 +19,19 @@ static const struct column {
 	[TALLY_PAYLOADS] = { "payloads_checked", "payloads", "checked" },
 	[TALLY_CONNECTIONS] = { "connections", NULL, NULL },
 	[TALLY_FAULTS] = { "faults_injected", NULL, NULL },
+	[TALLY_LATE_TRIALS] = { "late_trials", NULL, NULL },
 	[TALLY_DESTROYS_IN_CALLBACK] = { "destroys_during_callback", "destroys in", "a callback" },
 	[TALLY_REFUSED_GETS] = { "refused_trygets", "refused", "try-gets" },
 	[TALLY_RECLAIMED] = { "reclaimed_requests", "reclaimed", "requests" },
+};
+
+static const struct {
+	const char *key, *label;
+} gauges[GAUGE_KINDS] = {
+	[GAUGE_CLOSING] = { "closing_objects", "closing objects" },
+	[GAUGE_HEAP] = { "heap_kib", "heap, KiB" },
+	[GAUGE_IDLE_HEAP] = { "idle_heap_kib", "heap between rounds, KiB" },
+	[GAUGE_RESIDENT] = { "resident_kib", "resident memory, KiB" },
 };
 
 /* Covers the output and the scenarios' results. A failure takes it for good. */
@@ -61,7 +71,7 @@ void report_live(void)
 	pthread_mutex_lock(&lock);
 	if (live && current)
 		(void)fprintf(stderr,
-			      ERASE_LINE "%5.1f s  %-13s %llu objects, %llu requests, %llu races",
+			      ERASE_LINE "%5.1f s  %-15s %llu objects, %llu requests, %llu races",
 			      seconds_since(run_start), current->name, total(TALLY_OBJECTS),
 			      total(TALLY_REQUESTS),
 			      total(TALLY_DESTROYS_IN_CALLBACK) + total(TALLY_REFUSED_GETS) +
@@ -100,6 +110,8 @@ static bool raced(const struct scenario *scenario)
 {
 	if ((scenario->flags & (NEEDS_PAIRS | NEEDS_ADDRESS)) && !scenario->tallies[TALLY_PAYLOADS])
 		return false;
+	if (!scenario->tallies[scenario->proof])
+		return false;
 	return scenario->tallies[TALLY_DESTROYS_IN_CALLBACK] ||
 	       scenario->tallies[TALLY_REFUSED_GETS] || scenario->tallies[TALLY_RECLAIMED];
 }
@@ -116,15 +128,29 @@ static const char *verdict(const struct scenario *scenario)
 
 static void print_headings(void)
 {
-	printf("\n%-14s", "");
+	printf("\n%-15s", "");
 	for (enum tally i = 0; i < TALLY_KINDS; i++)
 		if (columns[i].heading)
 			printf(" %11s", columns[i].above);
-	printf("\n%-14s", "scenario");
+	printf("\n%-15s", "scenario");
 	for (enum tally i = 0; i < TALLY_KINDS; i++)
 		if (columns[i].heading)
 			printf(" %11s", columns[i].heading);
 	puts("  result");
+}
+
+static void print_peaks(void)
+{
+	printf("\n%-27s", "peak in each quarter");
+	for (unsigned quarter = 0; quarter < QUARTERS; quarter++)
+		printf(" %11u", quarter + 1);
+	putchar('\n');
+	for (enum gauge i = 0; i < GAUGE_KINDS; i++) {
+		printf("%-27s", gauges[i].label);
+		for (unsigned quarter = 0; quarter < QUARTERS; quarter++)
+			printf(" %11llu", (unsigned long long)growth_peak(quarter, i));
+		putchar('\n');
+	}
 }
 
 static void print_table(const char *result)
@@ -133,7 +159,7 @@ static void print_table(const char *result)
 	for (const struct scenario *scenario = scenarios; scenario; scenario = scenario->next) {
 		if (!scenario->chosen)
 			continue;
-		printf("%-14s", scenario->name);
+		printf("%-15s", scenario->name);
 		if (scenario->unsupported) {
 			printf(" unsupported: %s\n", scenario->unsupported);
 			continue;
@@ -143,21 +169,43 @@ static void print_table(const char *result)
 				printf(" %11llu", (unsigned long long)scenario->tallies[i]);
 		printf("  %s\n", verdict(scenario));
 	}
+	print_peaks();
 	printf("\n%s after %.1f s: %u instances, %llu connections, %llu faults injected, seed %llu\n",
 	       result, seconds_since(run_start), world.round, total(TALLY_CONNECTIONS),
 	       total(TALLY_FAULTS), (unsigned long long)options.seed);
 }
 
-static void print_member(const char *key, const char *text)
+void json_string(const char *text, size_t length)
 {
-	printf(", \"%s\": \"", key);
-	for (const unsigned char *c = (const unsigned char *)text; *c; c++) {
-		if (*c < ' ' || *c > '~' || *c == '"' || *c == '\\')
-			printf("\\u%04x", *c);
+	putchar('"');
+	for (size_t i = 0; i < length; i++) {
+		const unsigned char c = (unsigned char)text[i];
+
+		if (c < ' ' || c > '~' || c == '"' || c == '\\')
+			printf("\\u%04x", c);
 		else
-			putchar(*c);
+			putchar(c);
 	}
 	putchar('"');
+}
+
+void json_member(const char *key, const char *text)
+{
+	printf(", \"%s\": ", key);
+	json_string(text, strlen(text));
+}
+
+static void print_json_peaks(void)
+{
+	printf(", \"peaks\": {");
+	for (enum gauge i = 0; i < GAUGE_KINDS; i++) {
+		printf("%s\"%s\": [", i ? ", " : "", gauges[i].key);
+		for (unsigned quarter = 0; quarter < QUARTERS; quarter++)
+			printf("%s%llu", quarter ? ", " : "",
+			       (unsigned long long)growth_peak(quarter, i));
+		putchar(']');
+	}
+	putchar('}');
 }
 
 static void print_json(const char *result, const char *failure)
@@ -167,19 +215,20 @@ static void print_json(const char *result, const char *failure)
 	printf("{\"seed\": %llu, \"threads\": %u, \"seconds\": %.3f, \"faults\": %s",
 	       (unsigned long long)options.seed, options.threads, seconds_since(run_start),
 	       options.faults ? "true" : "false");
-	print_member("device", device);
-	print_member("quirks", options.quirks ? options.quirks : "");
-	print_member("result", result);
+	json_member("device", device);
+	json_member("quirks", options.quirks ? options.quirks : "");
+	json_member("result", result);
 	if (failure)
-		print_member("failure", failure);
+		json_member("failure", failure);
+	print_json_peaks();
 	printf(", \"scenarios\": [");
 	for (const struct scenario *scenario = scenarios; scenario; scenario = scenario->next) {
 		if (!scenario->chosen)
 			continue;
 		printf("%s\n  {\"name\": \"%s\"", separator, scenario->name);
-		print_member("result", verdict(scenario));
+		json_member("result", verdict(scenario));
 		if (scenario->unsupported)
-			print_member("reason", scenario->unsupported);
+			json_member("reason", scenario->unsupported);
 		printf(", \"rounds\": %u", scenario->rounds);
 		for (enum tally i = 0; i < TALLY_KINDS; i++)
 			printf(", \"%s\": %llu", columns[i].key,

@@ -8,6 +8,8 @@
 #include "tools/stress/fabric.h"
 
 #define LONGEST_ROUND (250 * MILLISECOND)
+#define LONGEST_LONG_ROUND (30 * SECOND)
+#define LONGEST_STALL (700 * MILLISECOND)
 #define LEAST_ROUNDS 4
 /* On a slow machine a round runs over, up to a point, until this much has happened. */
 #define LEAST_WORK 200
@@ -40,6 +42,20 @@ void dawdle(void)
 		sched_yield();
 }
 
+void stall(void)
+{
+	const uint64_t longest =
+		world.duration / 4 < LONGEST_STALL ? world.duration / 4 : LONGEST_STALL;
+
+	if (!world.over)
+		nap((long)(longest >> random_below(12)));
+}
+
+bool nothing_may_end(void)
+{
+	return !options.faults && (world.info.features & IBAL_DEV_SOFT);
+}
+
 static void progress(int timeout_ms)
 {
 	if (world.by_fd) {
@@ -66,6 +82,8 @@ static void *work(void *stream)
 
 	random_seed(*(const uint64_t *)stream);
 	while (!world.over) {
+		if (scenario->between_actions)
+			scenario->between_actions();
 		take_action(scenario->actions);
 		if (options.faults)
 			faults_step();
@@ -153,9 +171,12 @@ static void let_workers_run(uint64_t duration)
 {
 	uint64_t end = ibal_now() + duration, enough = work_done() + LEAST_WORK;
 
-	while (!world.stopped && (world.held_open ||
-				  ibal_now() < end + (work_done() < enough ? LONGEST_OVERTIME : 0)))
+	while (!world.stopped &&
+	       (world.held_open ||
+		ibal_now() < end + (work_done() < enough ? LONGEST_OVERTIME : 0))) {
 		nap(2 * MILLISECOND);
+		growth_sample();
+	}
 }
 
 static void run_workers(uint64_t duration, enum ending ending)
@@ -195,7 +216,9 @@ static void run_round(struct scenario *scenario, uint64_t duration)
 	enum ending ending;
 
 	report_round_begin(scenario);
+	growth_begin_round();
 	random_seed(++world.round);
+	world.duration = duration;
 	ending = scenario->flags & UNDISTURBED ? WORKERS_FIRST : random_below(DEVICE_FIRST + 1);
 	open_instance(dispatchers[turn % COUNT_OF(dispatchers)], turn % 3 == 0);
 	open_device();
@@ -286,13 +309,14 @@ void rounds_run(void)
 	while (total && !world.stopped) {
 		unsigned runnable;
 		struct scenario *scenario = furthest_behind(&runnable);
-		uint64_t duration;
+		uint64_t duration, longest;
 
 		if (!scenario || is_time_up(scenario, end))
 			break;
 		duration = total / runnable / LEAST_ROUNDS;
-		if (duration > LONGEST_ROUND)
-			duration = LONGEST_ROUND;
+		longest = scenario->flags & LONG_ROUNDS ? LONGEST_LONG_ROUND : LONGEST_ROUND;
+		if (duration > longest)
+			duration = longest;
 		run_round(scenario, scenario->flags & FOR_LISTEN ? total : duration);
 	}
 }

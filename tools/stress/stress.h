@@ -31,12 +31,14 @@ extern struct options {
 	int parent;    /* the ibal-stress that started this one as its peer, or 0 */
 	double seconds;
 	uint64_t seed;
-	bool json, faults, listen, connect;
+	bool check, json, faults, listen, connect;
 	struct addrinfo *addresses;	/* of --address, --listen or --connect; or NULL */
 	const struct addrinfo *address; /* of those, the one that listeners use */
 } options;
 
 void options_parse(int argc, char **argv);
+/* From --gid-index. */
+struct ibal_path chosen_path(void);
 /* Sets options.addresses. */
 void options_resolve(const struct address_request *request);
 _Noreturn void refuse(const char *format, ...) IBAL_PRINTF(1, 2);
@@ -50,6 +52,7 @@ enum tally {
 	TALLY_PAYLOADS, /* checked */
 	TALLY_CONNECTIONS,
 	TALLY_FAULTS,
+	TALLY_LATE_TRIALS, /* in which a loop slept through a deadline that had been answered */
 	TALLY_DESTROYS_IN_CALLBACK,
 	TALLY_REFUSED_GETS,
 	TALLY_RECLAIMED,
@@ -82,6 +85,7 @@ enum scenario_flag {
 	FOR_LISTEN = 1 << 4, /* runs only with --listen, in a single round */
 	FOR_CONNECT = 1 << 5,
 	KEEPS_ITS_DEVICE = 1 << 6, /* --faults does not unplug it */
+	LONG_ROUNDS = 1 << 7,	   /* so that slow growth within one instance shows */
 };
 
 struct scenario {
@@ -91,6 +95,10 @@ struct scenario {
 	const struct action *actions;
 	/* Optional. They run once a round, before the workers start and after the close. */
 	void (*begin)(void), (*end)(void);
+	/* Optional. Each worker calls it in no callback, and with no pin or reference. */
+	void (*between_actions)(void);
+	/* Optional. The scenario is inconclusive while this count is 0. */
+	enum tally proof;
 
 	struct scenario *next;
 	bool chosen;
@@ -126,6 +134,7 @@ extern struct world {
 	struct ibal_dev_info info;
 	struct ibv_device_attr limits;
 	unsigned dispatchers;
+	uint64_t duration;     /* planned for this round */
 	bool by_fd;	       /* no dispatcher, and progress only when ibal_fd() says so */
 	atomic_bool begun;     /* the scenario is set up */
 	atomic_bool held_open; /* by the scenario, past the round's time; not for long */
@@ -142,6 +151,10 @@ void rounds_run(void);
 void idle(void);
 /* Gives other threads the chance to overtake this one. */
 void dawdle(void);
+/* Sleeps for a random time, which may be longer than the library's own fixed deadlines. */
+void stall(void);
+/* A real device on a starved host may run out of retries, and --faults ends QPs on purpose. */
+bool nothing_may_end(void);
 
 /* ---- faults.c ---- */
 
@@ -152,10 +165,35 @@ void faults_step(void);
 /* While the workers still run. True if it has unplugged the device. */
 bool faults_end(void);
 
+/* ---- growth.c ---- */
+
+/* So many closing objects must be a passing state. */
+#define BACKLOG 4096
+#define QUARTERS 4
+
+enum gauge {
+	GAUGE_CLOSING,
+	GAUGE_HEAP, /* these three in KiB */
+	GAUGE_IDLE_HEAP,
+	GAUGE_RESIDENT,
+	GAUGE_KINDS,
+};
+
+void growth_begin_round(void);
+/* Every few milliseconds while the workers run. */
+void growth_sample(void);
+/* The highest value that was sampled in that quarter of the run. */
+uint64_t growth_peak(unsigned quarter, enum gauge gauge);
+size_t heap_in_use(void);
+
 /* ---- leaks.c ---- */
 
 void leaks_take_baseline(void);
 void leaks_check(void);
+
+/* ---- check/ ---- */
+
+enum status check_devices(void);
 
 /* ---- report.c ---- */
 
@@ -167,6 +205,10 @@ bool report_is_conclusive(void);
 enum status report_finish(void);
 /* Never returns once a failure is being reported, so that the tree is dumped as it was. */
 void report_yield_to_failure(void);
+
+void json_string(const char *text, size_t length);
+/* Any member of an object but the first. */
+void json_member(const char *key, const char *text);
 
 /* Reports a violation, with the seed and the object tree, and ends the process. */
 _Noreturn void fail(const char *format, ...) IBAL_PRINTF(1, 2);

@@ -3,7 +3,7 @@
 . "${srcdir:?}/tests/support/test.sh"
 . "$srcdir/tests/support/ping.sh"
 
-scenarios=connect-storm,reject,close-both,handshake,killed-peer
+scenarios=connect-storm,reject,close-both,handshake,killed-peer,reconnect
 
 # on_one_host DEVICE ADDRESS [OPTION...]
 on_one_host() {

@@ -1,0 +1,41 @@
+/*
+ * Keeps the promise of single_threaded. Such CQs come in groups. At most one worker owns a group
+ * at a time, and only that worker processes its CQs and posts to their QPs.
+ */
+#include "tools/stress/fabric.h"
+
+#define GROUPS 3
+
+/* Its address names the thread. */
+static _Thread_local char self;
+static const char *_Atomic owners[GROUPS];
+
+void groups_reset(void)
+{
+	for (unsigned i = 0; i < GROUPS; i++)
+		owners[i] = NULL;
+}
+
+unsigned group_pick(void)
+{
+	return 1 + random_below(GROUPS);
+}
+
+/* Relaxed, so that asking orders no threads. A thread always sees its own claim. */
+bool group_is_mine(unsigned group)
+{
+	return !group || atomic_load_explicit(&owners[group - 1], memory_order_relaxed) == &self;
+}
+
+void group_claim(unsigned group)
+{
+	const char *nobody = NULL;
+
+	atomic_compare_exchange_strong_explicit(&owners[group - 1], &nobody, &self,
+						memory_order_acquire, memory_order_relaxed);
+}
+
+void group_release(unsigned group)
+{
+	atomic_store_explicit(&owners[group - 1], NULL, memory_order_release);
+}
