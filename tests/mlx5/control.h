@@ -25,7 +25,10 @@
 int model_step(void);
 int model_step_qp(uint32_t qp_num);
 
-/* A send arrives from another host. False: the QP cannot receive, or has no buffer that fits. */
+/*
+ * A send arrives from another host. False: the QP cannot receive, or has no buffer that fits. Up to
+ * 32 bytes travel in the CQE, and reach the buffer only when that is polled.
+ */
 bool model_deliver(uint32_t qp_num, const void *bytes, uint32_t length);
 
 /*

@@ -1,4 +1,8 @@
-/* For tests that need the mlx5 model, through the library or through libibverbs alone. */
+/*
+ * For tests that need the mlx5 model, through the library or through libibverbs alone. The rig
+ * starts libibverbs before main(), so a variable such as RDMAV_ALLOW_DISASSOC_DESTROY belongs in
+ * "runs".
+ */
 #ifndef TESTS_MLX5_FIXTURE_H
 #define TESTS_MLX5_FIXTURE_H
 

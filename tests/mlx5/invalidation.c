@@ -41,6 +41,13 @@ static enum ibv_wc_status write_through(const struct scene *scene, uint32_t rkey
 	return perform(scene->a, &wr).status;
 }
 
+static void require_open(const struct scene *scene, unsigned seed)
+{
+	fill(scene->rig->mem->bytes, SIZE, seed);
+	require_eq(write_through(scene, scene->rkey, SIZE), IBV_WC_SUCCESS);
+	require(memcmp(scene->far->bytes, scene->rig->mem->bytes, SIZE) == 0);
+}
+
 static struct scene open_scene(void)
 {
 	struct rig *rig = model_rig();
@@ -56,17 +63,18 @@ static struct scene open_scene(void)
 	require(scene.mw);
 	scene.rkey = scene.mw->rkey;
 	bind_window(&scene);
-	fill(rig->mem->bytes, 2 * SIZE, 1);
-	require_eq(write_through(&scene, scene.rkey, SIZE), IBV_WC_SUCCESS);
-	require(memcmp(scene.far->bytes, rig->mem->bytes, SIZE) == 0);
-	memset(scene.far->bytes, 0, SIZE);
+	require_open(&scene, 1);
 	return scene;
 }
 
 static void require_refused_and_close(const struct scene *scene, uint32_t rkey, size_t length)
 {
+	uint8_t before[2 * SIZE];
+
+	memcpy(before, scene->far->bytes, sizeof(before));
+	fill(scene->rig->mem->bytes, length, 3);
 	require_eq(write_through(scene, rkey, length), IBV_WC_REM_ACCESS_ERR);
-	require(is_zero(scene->far->bytes, 2 * SIZE));
+	require(memcmp(before, scene->far->bytes, sizeof(before)) == 0);
 	require_eq(ibv_dealloc_mw(scene->mw), 0);
 	rig_close(scene->rig);
 }
@@ -127,8 +135,7 @@ TEST(a_window_that_is_bound_again_answers_only_to_its_new_key)
 
 	require_eq(local_inv(scene.b, old).status, IBV_WC_SUCCESS);
 	bind_window(&scene);
-	require_eq(write_through(&scene, scene.rkey, SIZE), IBV_WC_SUCCESS);
-	memset(scene.far->bytes, 0, SIZE);
+	require_open(&scene, 2);
 	require_refused_and_close(&scene, old, SIZE);
 }
 
@@ -140,8 +147,7 @@ TEST(a_failed_local_invalidate_ends_its_own_qp_and_leaves_the_window_open)
 	require_eq(local_inv(stranger, scene.rkey).status, IBV_WC_MW_BIND_ERR);
 	require_eq(await_event(&stranger->watch, IBAL_EVENT_DISCONNECTED)->event.wc_status,
 		   IBV_WC_MW_BIND_ERR);
-	require_eq(write_through(&scene, scene.rkey, SIZE), IBV_WC_SUCCESS);
-	memset(scene.far->bytes, 0, SIZE);
+	require_open(&scene, 2);
 	require_refused_and_close(&scene, scene.rkey, SIZE + 1);
 }
 
