@@ -6,7 +6,7 @@
 #define MAX_ERRNO 4095
 
 /* obj is pinned, and stays so only on success. A missing native means another type of handle. */
-static int admit(ibal_obj_t obj, const struct ibv_context *context)
+static int require_soft(ibal_obj_t obj, const struct ibv_context *context)
 {
 	if (context && context->ops.poll_cq == ibal__soft_poll_cq)
 		return 0;
@@ -27,7 +27,7 @@ static int pin_dev(ibal_obj_t obj, struct soft_dev **dev)
 		return err;
 	native = ibal_dev_native((ibal_dev_t){ obj });
 	*dev = soft_dev_of(native);
-	return admit(obj, native);
+	return require_soft(obj, native);
 }
 
 static int pin_cq(ibal_obj_t obj, struct soft_cq **cq)
@@ -39,7 +39,7 @@ static int pin_cq(ibal_obj_t obj, struct soft_cq **cq)
 		return err;
 	native = ibal_cq_native((ibal_cq_t){ obj });
 	*cq = soft_cq_of(native);
-	return admit(obj, native ? native->context : NULL);
+	return require_soft(obj, native ? native->context : NULL);
 }
 
 static int pin_srq(ibal_obj_t obj, struct ibv_srq **srq)
@@ -49,7 +49,7 @@ static int pin_srq(ibal_obj_t obj, struct ibv_srq **srq)
 	if (err)
 		return err;
 	*srq = ibal_srq_native((ibal_srq_t){ obj });
-	return admit(obj, *srq ? (*srq)->context : NULL);
+	return require_soft(obj, *srq ? (*srq)->context : NULL);
 }
 
 static int pin_qp(ibal_obj_t obj, struct soft_qp **qp)
@@ -61,7 +61,7 @@ static int pin_qp(ibal_obj_t obj, struct soft_qp **qp)
 		return err;
 	native = ibal_qp_native((ibal_qp_t){ obj });
 	*qp = soft_qp_of(native);
-	return admit(obj, native ? native->context : NULL);
+	return require_soft(obj, native ? native->context : NULL);
 }
 
 int ibal_soft_get_info(ibal_dev_t dev, struct ibal_soft_info *info)
@@ -102,7 +102,7 @@ int ibal_soft_fail(ibal_dev_t dev, enum ibal_soft_call call, uint32_t nth, uint3
 	pthread_mutex_lock(&soft->faults.lock);
 	soft->faults.plans[call] = (struct soft_plan){ nth - 1, times, error };
 	pthread_mutex_unlock(&soft->faults.lock);
-	soft->troubled = true;
+	soft->injecting = true;
 	return ibal_unpin(dev.obj);
 }
 
@@ -114,7 +114,7 @@ int ibal_soft_fail_randomly(ibal_dev_t dev, uint32_t one_in)
 	if (err)
 		return err;
 	soft->faults.one_in = one_in;
-	soft->troubled = true;
+	soft->injecting = true;
 	return ibal_unpin(dev.obj);
 }
 
@@ -133,9 +133,9 @@ static int fail_request(ibal_qp_t handle, enum soft_queue queue, uint32_t nth,
 	err = pin_qp(handle.obj, &qp);
 	if (err)
 		return err;
-	qp->dev->troubled = true;
+	qp->dev->injecting = true;
 	soft_qp_lock(qp);
-	qp->verdicts[queue] = (struct soft_verdict){ nth, status };
+	qp->planned_errors[queue] = (struct soft_planned_error){ nth, status };
 	if (qp->state == IBV_QPS_RTS)
 		qp->transport->kick(qp);
 	soft_qp_unlock(qp);
@@ -222,7 +222,7 @@ static int raise_on_dev(ibal_obj_t obj, struct ibv_async_event *event)
 		return err;
 	event->element.port_num = SOFT_PORT;
 	if (event->event_type == IBV_EVENT_DEVICE_FATAL)
-		ibal__soft_dev_die(dev);
+		ibal__soft_dev_lose(dev);
 	else
 		adapter_async_event(dev->adapter, event);
 	return ibal_unpin(obj);

@@ -1,8 +1,26 @@
-/* Completion queues. */
+/* Completion queues, and what quirks do to the entries that wait in one. */
 #include <errno.h>
 #include <stdlib.h>
 
 #include "al/provider/soft/parts.h"
+
+/* How far back an entry looks for reads to overtake. */
+#define REORDER_WINDOW 64
+
+static inline struct soft_entry *entry_at(const struct soft_cq *cq, uint32_t index)
+{
+	return &cq->ring[(cq->head + index) & cq->mask];
+}
+
+/* Whether an entry that comes into sight raises an event, which uses up the arming. */
+static inline bool raises_event(struct soft_cq *cq, const struct soft_entry *entry)
+{
+	if (cq->armed != SOFT_ARMED && (cq->armed != SOFT_ARMED_SOLICITED || !entry->urgent))
+		return false;
+	cq->armed = SOFT_UNARMED;
+	store_relaxed(&cq->follows_events, true);
+	return true;
+}
 
 /* Moves the entries to a ring of the new size. */
 static int set_size(struct soft_cq *cq, int asked)
@@ -23,7 +41,7 @@ static int set_size(struct soft_cq *cq, int asked)
 	unused = ring;
 	if (count <= size) {
 		for (uint32_t i = 0; i < count; i++)
-			ring[i] = *soft_cq_at(cq, i);
+			ring[i] = *entry_at(cq, i);
 		unused = cq->ring;
 		cq->ring = ring;
 		cq->mask = slots - 1;
@@ -89,6 +107,61 @@ int ibal__soft_destroy_cq(struct ibv_cq *native)
 	return soft_destroyed(dev);
 }
 
+/* Tells an armed CQ of entries that have just come into sight. The CQ is locked. */
+static void announce(struct soft_cq *cq, uint32_t from)
+{
+	for (uint32_t i = from; i < load_relaxed(&cq->count); i++) {
+		if (raises_event(cq, entry_at(cq, i))) {
+			adapter_cq_event(cq->dev->adapter, &cq->ibv);
+			return;
+		}
+	}
+}
+
+/* Moves the entry at index ahead of the reads of its QP that come just before it. */
+static NOINLINE void overtake_reads(struct soft_cq *cq, uint32_t index)
+{
+	struct soft_entry newest = *entry_at(cq, index);
+	uint32_t first = cq->held ? load_relaxed(&cq->count) : 0;
+
+	if (index - first > REORDER_WINDOW)
+		first = index - REORDER_WINDOW;
+	for (uint32_t i = index; i > first; i--) {
+		struct soft_entry *earlier = entry_at(cq, i - 1);
+
+		if (earlier->qp != newest.qp || !earlier->sent)
+			continue;
+		if (earlier->wc.opcode != IBV_WC_RDMA_READ)
+			return;
+		earlier->overtaken = true;
+		*entry_at(cq, index) = *earlier;
+		*earlier = newest;
+		index = i - 1;
+	}
+}
+
+/*
+ * Returns how many of the first count entries the poll gets. An overtaken one arrives just too late
+ * for the poll that takes those ahead of it.
+ */
+static NOINLINE uint32_t poll_with_quirks(struct soft_cq *cq, uint32_t count)
+{
+	bool lazy = soft_has(cq->dev, IBAL_SOFT_LAZY_SLOTS);
+
+	for (uint32_t i = 0; i < count; i++) {
+		struct soft_entry *entry = entry_at(cq, i);
+
+		if (entry->overtaken && i > 0) {
+			announce(cq, i);
+			return i;
+		}
+		if (lazy && entry->sent && entry->qp &&
+		    (int32_t)(entry->sq_head - load_relaxed(&entry->qp->sq_polled)) > 0)
+			store_relaxed(&entry->qp->sq_polled, entry->sq_head);
+	}
+	return count;
+}
+
 /* The entry is lost, and the QP carries on. */
 static COLD void overrun(struct soft_cq *cq)
 {
@@ -109,15 +182,15 @@ static bool append(struct soft_cq *cq, const struct soft_entry *entry)
 		overrun(cq);
 		return false;
 	}
-	*soft_cq_at(cq, index) = *entry;
+	*entry_at(cq, index) = *entry;
 	if (unlikely(entry->overtakes))
-		ibal__soft_cq_overtake(cq, index);
+		overtake_reads(cq, index);
 	if (unlikely(cq->held)) {
 		cq->hidden++;
 		return false;
 	}
 	store_relaxed(&cq->count, index + 1);
-	return soft_cq_fires(cq, entry);
+	return raises_event(cq, entry);
 }
 
 void ibal__soft_cq_push(struct soft_cq *cq, const struct soft_entry *entry)
@@ -146,10 +219,10 @@ int ibal__soft_poll_cq(struct ibv_cq *native, int count, struct ibv_wc *wc)
 	lock_acquire(&cq->lock);
 	waiting = load_relaxed(&cq->count);
 	taken = min_u32(waiting, (uint32_t)count);
-	if (soft_is_troubled(cq->dev))
-		taken = ibal__soft_cq_meddle(cq, taken);
+	if (soft_is_injecting(cq->dev))
+		taken = poll_with_quirks(cq, taken);
 	for (uint32_t i = 0; i < taken; i++)
-		wc[i] = soft_cq_at(cq, i)->wc;
+		wc[i] = entry_at(cq, i)->wc;
 	/* Starting again whenever it runs dry keeps a large ring out of the processor's cache. */
 	cq->head = taken == waiting + cq->hidden ? 0 : cq->head + taken;
 	store_relaxed(&cq->count, waiting - taken);
@@ -168,4 +241,50 @@ int ibal__soft_req_notify_cq(struct ibv_cq *native, int solicited_only)
 	store_relaxed(&cq->follows_events, true);
 	lock_release(&cq->lock);
 	return 0;
+}
+
+void ibal__soft_cq_forget_entries(struct soft_cq *cq, const struct soft_qp *qp)
+{
+	bool erase = soft_has(cq->dev, IBAL_SOFT_ERASED);
+	uint32_t count, kept = 0, visible = 0;
+
+	lock_acquire(&cq->lock);
+	count = load_relaxed(&cq->count);
+	for (uint32_t i = 0; i < count + cq->hidden; i++) {
+		struct soft_entry entry = *entry_at(cq, i);
+
+		if (entry.qp == qp && erase)
+			continue;
+		if (entry.qp == qp)
+			entry.qp = NULL;
+		/* After a destroy, one poll finds all that the QP has left. */
+		entry.overtaken = false;
+		*entry_at(cq, kept++) = entry;
+		visible += i < count;
+	}
+	cq->hidden = kept - visible;
+	store_relaxed(&cq->count, visible);
+	lock_release(&cq->lock);
+}
+
+void ibal__soft_cq_hold(struct soft_cq *cq)
+{
+	lock_acquire(&cq->lock);
+	cq->held = true;
+	lock_release(&cq->lock);
+}
+
+uint32_t ibal__soft_cq_release(struct soft_cq *cq)
+{
+	uint32_t count, hidden;
+
+	lock_acquire(&cq->lock);
+	count = load_relaxed(&cq->count);
+	hidden = cq->hidden;
+	cq->held = false;
+	cq->hidden = 0;
+	store_relaxed(&cq->count, count + hidden);
+	announce(cq, count);
+	lock_release(&cq->lock);
+	return hidden;
 }

@@ -95,7 +95,7 @@ void ibal__soft_cq_progress(struct soft_cq *cq)
 	pthread_mutex_unlock(&cq->progress_lock);
 }
 
-void ibal__soft_cq_drive(struct soft_cq *cq, struct soft_polled *polled)
+void ibal__soft_cq_start_driving(struct soft_cq *cq, struct soft_polled *polled)
 {
 	pthread_mutex_lock(&cq->progress_lock);
 	list_append(&cq->polled, &polled->node);
@@ -103,7 +103,7 @@ void ibal__soft_cq_drive(struct soft_cq *cq, struct soft_polled *polled)
 	pthread_mutex_unlock(&cq->progress_lock);
 }
 
-void ibal__soft_cq_forget(struct soft_cq *cq, struct soft_polled *polled)
+void ibal__soft_cq_stop_driving(struct soft_cq *cq, struct soft_polled *polled)
 {
 	pthread_mutex_lock(&cq->progress_lock);
 	if (polled->parked_in || list_linked(&polled->node))

@@ -4,7 +4,6 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
 
 #include "al/provider/soft/parts.h"
 
@@ -19,24 +18,6 @@ static const struct ibal_dev_info listing = {
 	.transport = IBV_TRANSPORT_IB,
 	.features = IBAL_DEV_LINK | IBAL_DEV_SOFT,
 };
-
-void *ibal__soft_alloc(size_t size)
-{
-	size_t rounded = round_up_to_line(size);
-	void *memory = aligned_alloc(CACHE_LINE, rounded);
-
-	return memory ? memset(memory, 0, rounded) : NULL;
-}
-
-/* The kernel never cuts short a request for 256 bytes or fewer. */
-int ibal__soft_random(void *buffer, size_t size)
-{
-	while (getrandom(buffer, size, 0) < 0) {
-		if (errno != EINTR)
-			return -errno;
-	}
-	return 0;
-}
 
 static int list_devices(struct ibal_dev_info *list, int room)
 {
@@ -87,17 +68,17 @@ static struct soft_dev *new_device(struct adapter *adapter, const struct soft_co
 		return NULL;
 	dev->adapter = adapter;
 	dev->config = *config;
-	dev->troubled = config->quirks || config->one_in;
-	dev->faults.dice = config->seed;
+	dev->injecting = config->quirks || config->one_in;
+	dev->faults.rng = config->seed;
 	dev->faults.one_in = (uint32_t)config->one_in;
 	pthread_mutex_init(&dev->faults.lock, NULL);
 	pthread_mutex_init(&dev->lock, NULL);
-	list_init(&dev->registered);
+	list_init(&dev->on_unit);
 	list_init(&dev->qps);
-	ibal__soft_roster_init(&dev->readers);
-	ibal__soft_roster_init(&dev->waiting);
-	ibal_task_init(&dev->chores, adapter->object, IBAL_TASK_WHILE_CLOSING,
-		       ibal__soft_chores_run, dev);
+	ibal__soft_qp_list_init(&dev->readers);
+	ibal__soft_qp_list_init(&dev->deferred);
+	ibal_task_init(&dev->deferred_task, adapter->object, IBAL_TASK_WHILE_CLOSING,
+		       ibal__soft_run_deferred, dev);
 	init_context(dev);
 	return dev;
 }
@@ -154,7 +135,7 @@ static int close_device(struct adapter *adapter)
 	free(dev->numbers.slots);
 	pthread_mutex_destroy(&dev->lock);
 	pthread_mutex_destroy(&dev->readers.lock);
-	pthread_mutex_destroy(&dev->waiting.lock);
+	pthread_mutex_destroy(&dev->deferred.lock);
 	pthread_mutex_destroy(&dev->faults.lock);
 	free(dev);
 	adapter->context = NULL;

@@ -4,20 +4,20 @@
 #include "al/provider/soft/parts.h"
 
 /* SplitMix64. */
-uint64_t ibal__soft_roll(uint64_t *dice)
+uint64_t ibal__soft_rng_next(uint64_t *rng)
 {
-	uint64_t value = *dice += UINT64_C(0x9e3779b97f4a7c15);
+	uint64_t value = *rng += UINT64_C(0x9e3779b97f4a7c15);
 
 	value = (value ^ (value >> 30)) * UINT64_C(0xbf58476d1ce4e5b9);
 	value = (value ^ (value >> 27)) * UINT64_C(0x94d049bb133111eb);
 	return value ^ (value >> 31);
 }
 
-static bool by_chance(struct soft_faults *faults, uint64_t *dice)
+static bool by_chance(struct soft_faults *faults, uint64_t *rng)
 {
 	uint32_t one_in = load_relaxed(&faults->one_in);
 
-	return one_in && ibal__soft_roll(dice) % one_in == 0;
+	return one_in && ibal__soft_rng_next(rng) % one_in == 0;
 }
 
 static int by_plan(struct soft_plan *plan)
@@ -33,7 +33,7 @@ static int by_plan(struct soft_plan *plan)
 	return plan->error;
 }
 
-int ibal__soft_draw_fault(struct soft_dev *dev, enum ibal_soft_call call, uint64_t *dice)
+int ibal__soft_draw_fault(struct soft_dev *dev, enum ibal_soft_call call, uint64_t *rng)
 {
 	struct soft_faults *faults = &dev->faults;
 	int err;
@@ -43,7 +43,7 @@ int ibal__soft_draw_fault(struct soft_dev *dev, enum ibal_soft_call call, uint64
 		return call <= IBAL_SOFT_MODIFY ? -EIO : 0;
 	pthread_mutex_lock(&faults->lock);
 	err = by_plan(&faults->plans[call]);
-	if (!err && call != IBAL_SOFT_POLL && by_chance(faults, dice ? dice : &faults->dice))
+	if (!err && call != IBAL_SOFT_POLL && by_chance(faults, rng ? rng : &faults->rng))
 		err = call == IBAL_SOFT_DESTROY ? -EBUSY : -ENOMEM;
 	pthread_mutex_unlock(&faults->lock);
 	if (err)
@@ -59,14 +59,14 @@ enum ibv_wc_status ibal__soft_draw_status(struct soft_qp *qp, enum soft_queue qu
 		[SOFT_RECVS] = { IBV_WC_LOC_LEN_ERR, IBV_WC_LOC_PROT_ERR, IBV_WC_LOC_QP_OP_ERR,
 				 IBV_WC_GENERAL_ERR },
 	};
-	struct soft_verdict *verdict = &qp->verdicts[queue];
+	struct soft_planned_error *planned = &qp->planned_errors[queue];
 	enum ibv_wc_status status;
 
-	if (verdict->nth && --verdict->nth == 0)
-		status = verdict->status;
-	else if (by_chance(&qp->dev->faults, &qp->dice))
-		status =
-			likely_ones[queue][ibal__soft_roll(&qp->dice) % ARRAY_SIZE(likely_ones[0])];
+	if (planned->nth && --planned->nth == 0)
+		status = planned->status;
+	else if (by_chance(&qp->dev->faults, &qp->rng))
+		status = likely_ones[queue]
+				    [ibal__soft_rng_next(&qp->rng) % ARRAY_SIZE(likely_ones[0])];
 	else
 		return IBV_WC_SUCCESS;
 	qp->dev->faults.count++;

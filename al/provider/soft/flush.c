@@ -1,7 +1,6 @@
-/* The error state of a QP, and the chores that quirks leave for later. */
+/* The error state of a QP, and the work that quirks and faults defer. */
 #include "al/provider/soft/parts.h"
 
-#define CHORES_DELAY_MS 1
 #define LAST_WQE_DELAY_NS (20 * NS_PER_MS)
 
 void ibal__soft_qp_raise(struct soft_qp *qp, enum ibv_event_type type)
@@ -42,7 +41,7 @@ static void finish_flush(struct soft_qp *qp)
 	qp->flushed = true;
 	if (soft_has(qp->dev, IBAL_SOFT_LATE_LAST_WQE)) {
 		qp->last_wqe_due = ibal_now() + LAST_WQE_DELAY_NS;
-		ibal__soft_chores_schedule(qp);
+		soft_qp_defer(qp);
 	} else {
 		ibal__soft_qp_raise(qp, IBV_EVENT_QP_LAST_WQE_REACHED);
 	}
@@ -52,7 +51,7 @@ static void start_flush(struct soft_qp *qp)
 {
 	if (soft_has(qp->dev, IBAL_SOFT_ASYNC_FLUSH)) {
 		qp->owes_flush = true;
-		ibal__soft_chores_schedule(qp);
+		soft_qp_defer(qp);
 	} else {
 		finish_flush(qp);
 	}
@@ -84,26 +83,16 @@ void ibal__soft_qp_fail(struct soft_qp *qp)
 	start_flush(qp);
 }
 
-/* Setting the timer again would put it off, for ever if QPs kept failing. */
-void ibal__soft_chores_schedule(struct soft_qp *qp)
-{
-	struct soft_dev *dev = qp->dev;
-
-	soft_enrol(&dev->waiting, &qp->as_waiting, qp);
-	if (!atomic_exchange(&dev->chores_due, true))
-		ibal_task_set_timer(&dev->chores, CHORES_DELAY_MS);
-}
-
-static void do_chores_of(struct soft_qp *qp)
+static void run_deferred_of(struct soft_qp *qp)
 {
 	if (qp->dying)
 		return;
-	if (qp->doomed)
+	if (qp->must_fail)
 		ibal__soft_qp_fail(qp);
 	if (qp->owes_flush)
 		finish_flush(qp);
 	if (qp->last_wqe_due > ibal_now()) {
-		ibal__soft_chores_schedule(qp);
+		soft_qp_defer(qp);
 	} else if (qp->last_wqe_due) {
 		qp->last_wqe_due = 0;
 		ibal__soft_qp_raise(qp, IBV_EVENT_QP_LAST_WQE_REACHED);
@@ -111,13 +100,13 @@ static void do_chores_of(struct soft_qp *qp)
 }
 
 /* A task of the device, because a QP's own tasks have stopped by the time that it is drained. */
-void ibal__soft_chores_run(void *arg, unsigned reasons)
+void ibal__soft_run_deferred(void *arg, unsigned reasons)
 {
 	struct soft_dev *dev = arg;
 
 	(void)reasons;
-	dev->chores_due = false;
+	dev->deferred_due = false;
 	pthread_mutex_lock(&dev->lock);
-	ibal__soft_roster_call(&dev->waiting, do_chores_of);
+	ibal__soft_qp_list_visit(&dev->deferred, run_deferred_of);
 	pthread_mutex_unlock(&dev->lock);
 }

@@ -24,13 +24,13 @@ static uint64_t rnr_delay_ns(uint8_t code)
 }
 
 /* Whether the oldest send may go on waiting. Its time starts at the first call. */
-static bool may_wait(struct soft_qp *qp, uint64_t patience_ns)
+static bool may_wait(struct soft_qp *qp, uint64_t limit_ns)
 {
 	uint64_t now = ibal_now();
 	uint64_t left_ms;
 
 	if (!qp->link.deadline)
-		qp->link.deadline = now + patience_ns;
+		qp->link.deadline = now + limit_ns;
 	if (now >= qp->link.deadline)
 		return false;
 	left_ms = (qp->link.deadline - now + NS_PER_MS - 1) / NS_PER_MS;
@@ -60,18 +60,18 @@ static bool may_retry(struct soft_qp *qp, enum ibv_wc_status status)
 	       may_wait(qp, (attr->retry_cnt + 1u) * (ACK_TIMEOUT_UNIT_NS << attr->timeout));
 }
 
-static void part(struct soft_qp *qp)
+static void unlink_qp(struct soft_qp *qp)
 {
 	qp->link.peer = NULL;
 	qp->link.unreachable = true;
 	stop_waiting(qp);
 }
 
-/* Part them first, so that what each has queued is flushed, and not tried on the other. */
+/* Unlink them first, so that what each has queued is flushed, and not tried on the other. */
 static void fail_both(struct soft_qp *qp, struct soft_qp *peer)
 {
-	part(qp);
-	part(peer);
+	unlink_qp(qp);
+	unlink_qp(peer);
 	ibal__soft_qp_fail(peer);
 	ibal__soft_qp_fail(qp);
 }
@@ -127,17 +127,18 @@ static bool handle_failure(struct soft_qp *qp, enum ibv_wc_status status)
 	return true;
 }
 
-/* A send that is to get a chosen status is not carried out, and a doomed QP fails at once. */
-static COLD void impose_faults(struct soft_qp *qp)
+/* A send that is to get a chosen status is not carried out, and a QP that must fail does so at
+ * once. */
+static COLD void inject_faults(struct soft_qp *qp)
 {
 	struct soft_qp *peer = qp->link.peer;
 
 	if (qp->state == IBV_QPS_RTS && soft_ring_count(&qp->sq) &&
-	    qp->verdicts[SOFT_SENDS].nth == 1)
+	    qp->planned_errors[SOFT_SENDS].nth == 1)
 		ibal__soft_send_complete(qp, IBV_WC_SUCCESS);
-	if (qp->doomed)
+	if (qp->must_fail)
 		ibal__soft_qp_fail(qp);
-	if (peer && peer->doomed)
+	if (peer && peer->must_fail)
 		ibal__soft_qp_fail(peer);
 }
 
@@ -145,8 +146,8 @@ static bool has_work(struct soft_qp *qp)
 {
 	struct soft_qp *peer = qp->link.peer;
 
-	if (soft_is_troubled(qp->dev) || (peer && unlikely(peer->doomed)))
-		impose_faults(qp);
+	if (soft_is_injecting(qp->dev) || (peer && unlikely(peer->must_fail)))
+		inject_faults(qp);
 	return qp->state == IBV_QPS_RTS && soft_ring_count(&qp->sq);
 }
 
@@ -176,9 +177,9 @@ static void shutdown_link(struct soft_qp *qp)
 {
 	struct soft_qp *peer = qp->link.peer;
 
-	part(qp);
+	unlink_qp(qp);
 	if (peer) {
-		part(peer);
+		unlink_qp(peer);
 		kick(peer);
 	}
 }
@@ -205,7 +206,7 @@ void ibal__soft_link_init(struct soft_qp *qp)
 	ibal_task_init(&qp->link.timer, qp->ibv.qp_context, IBAL_TASK_WHILE_CLOSING, on_timer, qp);
 }
 
-static bool seeks(const struct soft_qp *qp, const struct soft_qp *other)
+static bool is_addressed_to(const struct soft_qp *qp, const struct soft_qp *other)
 {
 	return (qp->state == IBV_QPS_RTR || qp->state == IBV_QPS_RTS) && !qp->link.unreachable &&
 	       qp->attr.dest_qp_num == other->ibv.qp_num &&
@@ -219,8 +220,8 @@ static void pair(struct soft_qp *qp, struct soft_qp *peer)
 
 	if (qp->link.peer || peer->state < IBV_QPS_RTR)
 		return;
-	if (!seeks(qp, peer) || !seeks(peer, qp)) {
-		part(qp);
+	if (!is_addressed_to(qp, peer) || !is_addressed_to(peer, qp)) {
+		unlink_qp(qp);
 		kick(qp);
 		return;
 	}
@@ -237,7 +238,7 @@ static void pair(struct soft_qp *qp, struct soft_qp *peer)
 }
 
 /* The registry's lock keeps either QP's lock from being replaced meanwhile. */
-static void meet(struct soft_qp *qp, struct soft_qp *peer)
+static void lock_and_pair(struct soft_qp *qp, struct soft_qp *peer)
 {
 	struct soft_lock *own = qp->lock, *other = peer->lock;
 	struct soft_lock *first = (uintptr_t)own < (uintptr_t)other ? own : other;
@@ -264,14 +265,14 @@ void ibal__soft_link_join(struct soft_qp *qp, const union ibv_gid *gid, uint32_t
 		pthread_mutex_lock(&dev->lock);
 		found = soft_table_find(&dev->numbers, qp_num);
 		if (found)
-			meet(qp, container_of(found, struct soft_qp, ibv.qp_num));
+			lock_and_pair(qp, container_of(found, struct soft_qp, ibv.qp_num));
 		pthread_mutex_unlock(&dev->lock);
 	}
 	ibal__soft_registry_unlock();
 	if (found)
 		return;
 	soft_qp_lock(qp);
-	part(qp);
+	unlink_qp(qp);
 	kick(qp);
 	soft_qp_unlock(qp);
 }

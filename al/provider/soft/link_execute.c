@@ -76,8 +76,8 @@ static bool is_valid_request(const struct soft_qp *peer, const struct soft_send 
 	return access != IBV_ACCESS_REMOTE_ATOMIC || send->remote_addr % sizeof(uint64_t) == 0;
 }
 
-static enum ibv_wc_status reach(struct soft_qp *peer, const struct soft_send *send, unsigned access,
-				struct soft_span *remote)
+static enum ibv_wc_status map_target(struct soft_qp *peer, const struct soft_send *send,
+				     unsigned access, struct soft_span *remote)
 {
 	if (unlikely(!is_valid_request(peer, send, access))) {
 		ibal__soft_qp_raise(peer, IBV_EVENT_QP_REQ_ERR);
@@ -100,7 +100,7 @@ static enum ibv_wc_status execute_write(struct soft_qp *peer, const struct soft_
 {
 	bool immediate = send->opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
 	struct soft_span remote;
-	enum ibv_wc_status status = reach(peer, send, IBV_ACCESS_REMOTE_WRITE, &remote);
+	enum ibv_wc_status status = map_target(peer, send, IBV_ACCESS_REMOTE_WRITE, &remote);
 
 	if (unlikely(status != IBV_WC_SUCCESS))
 		return status;
@@ -116,7 +116,7 @@ static enum ibv_wc_status execute_read(struct soft_qp *peer, const struct soft_s
 				       const struct soft_span *local)
 {
 	struct soft_span remote;
-	enum ibv_wc_status status = reach(peer, send, IBV_ACCESS_REMOTE_READ, &remote);
+	enum ibv_wc_status status = map_target(peer, send, IBV_ACCESS_REMOTE_READ, &remote);
 
 	if (likely(status == IBV_WC_SUCCESS) && remote.count)
 		copy(local, &remote);
@@ -132,7 +132,7 @@ static enum ibv_wc_status execute_atomic(struct soft_qp *peer, const struct soft
 
 	if (send->length != sizeof(old))
 		return IBV_WC_LOC_LEN_ERR;
-	status = reach(peer, send, IBV_ACCESS_REMOTE_ATOMIC, &span);
+	status = map_target(peer, send, IBV_ACCESS_REMOTE_ATOMIC, &span);
 	if (status != IBV_WC_SUCCESS)
 		return status;
 	if (send->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD)

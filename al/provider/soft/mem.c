@@ -68,12 +68,12 @@ static int fault_in(void *addr, size_t length, unsigned access)
 }
 
 /*
- * The caller holds the device's lock, and has changed the table. A QP that enrols too late to be
- * waited for sees that change, by the roster's lock.
+ * The caller holds the device's lock, and has changed the table. A QP that is listed too late to be
+ * waited for sees that change, by the list's lock.
  */
 static void wait_for_readers(struct soft_dev *dev)
 {
-	ibal__soft_roster_call(&dev->readers, NULL);
+	ibal__soft_qp_list_visit(&dev->readers, NULL);
 }
 
 static int publish(struct soft_dev *dev, struct soft_mr *mr)
@@ -162,7 +162,7 @@ static inline enum soft_denial map(struct soft_qp *qp, const struct ibv_pd *pd, 
 	const uint32_t *found;
 	uint64_t offset;
 
-	soft_enrol(&qp->dev->readers, &qp->as_reader, qp);
+	soft_qp_list_add(&qp->dev->readers, &qp->on_readers, qp);
 	found = soft_table_find(&qp->dev->keys, key);
 	if (unlikely(!found))
 		return SOFT_NO_SUCH_KEY;

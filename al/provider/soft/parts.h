@@ -6,6 +6,8 @@
 
 #include "al/provider/soft/soft.h"
 
+#define SOFT_DEFER_MS 1
+
 /* words.c. It sets the error text. */
 int ibal__soft_parse_name(const char *name, struct soft_config *config);
 
@@ -15,12 +17,12 @@ void ibal__soft_unregister(struct soft_dev *dev);
 void ibal__soft_registry_lock(void);
 void ibal__soft_registry_unlock(void);
 struct soft_dev *ibal__soft_registry_find(const union ibv_gid *gid);
-void ibal__soft_dev_die(struct soft_dev *dev);
+void ibal__soft_dev_lose(struct soft_dev *dev);
 void ibal__soft_unplug(struct soft_dev *dev);
 
 /* fault.c */
-uint64_t ibal__soft_roll(uint64_t *dice);
-int ibal__soft_draw_fault(struct soft_dev *dev, enum ibal_soft_call call, uint64_t *dice);
+uint64_t ibal__soft_rng_next(uint64_t *rng);
+int ibal__soft_draw_fault(struct soft_dev *dev, enum ibal_soft_call call, uint64_t *rng);
 enum ibv_wc_status ibal__soft_draw_status(struct soft_qp *qp, enum soft_queue queue);
 
 /* mem.c */
@@ -38,26 +40,22 @@ int ibal__soft_destroy_cq(struct ibv_cq *native);
 int ibal__soft_poll_cq(struct ibv_cq *native, int count, struct ibv_wc *wc);
 int ibal__soft_req_notify_cq(struct ibv_cq *native, int solicited_only);
 void ibal__soft_cq_push(struct soft_cq *cq, const struct soft_entry *entry);
-
-/* cq_progress.c */
-void ibal__soft_cq_progress(struct soft_cq *cq);
-void ibal__soft_cq_drive(struct soft_cq *cq, struct soft_polled *polled);
-void ibal__soft_cq_forget(struct soft_cq *cq, struct soft_polled *polled);
-
-/* cq_quirk.c. The first two need the CQ locked; meddle returns how many of count a poll gets. */
-void ibal__soft_cq_overtake(struct soft_cq *cq, uint32_t index);
-uint32_t ibal__soft_cq_meddle(struct soft_cq *cq, uint32_t count);
-void ibal__soft_cq_disown(struct soft_cq *cq, const struct soft_qp *qp);
+/* At a QP's destroy: erases its entries, or only their pointers to it. */
+void ibal__soft_cq_forget_entries(struct soft_cq *cq, const struct soft_qp *qp);
+/* As ibal_soft_hold_cq() and ibal_soft_release_cq(). */
 void ibal__soft_cq_hold(struct soft_cq *cq);
 uint32_t ibal__soft_cq_release(struct soft_cq *cq);
 
-/* entry.c */
-void ibal__soft_emit_slowly(struct soft_qp *qp, struct soft_cq *cq, struct soft_entry *entry,
-			    bool signaled);
+/* cq_progress.c */
+void ibal__soft_cq_progress(struct soft_cq *cq);
+void ibal__soft_cq_start_driving(struct soft_cq *cq, struct soft_polled *polled);
+void ibal__soft_cq_stop_driving(struct soft_cq *cq, struct soft_polled *polled);
 
 /* rq.c */
 int ibal__soft_ring_init(struct soft_ring *ring, uint32_t depth, size_t entry_size);
-int ibal__soft_post_recv(struct ibv_qp *native, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad);
+/* Queues receives until one is refused. rng is as for soft_fault(). */
+int ibal__soft_ring_post_recvs(struct soft_dev *dev, uint64_t *rng, struct soft_ring *ring,
+			       uint32_t max_sge, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad);
 int ibal__soft_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *attr,
 			  struct ibv_srq **native);
 int ibal__soft_arm_srq(struct ibv_srq *native, uint32_t limit);
@@ -66,7 +64,8 @@ int ibal__soft_post_srq_recv(struct ibv_srq *native, struct ibv_recv_wr *wr,
 			     struct ibv_recv_wr **bad);
 void ibal__soft_srq_forget(struct soft_srq *srq, struct soft_qp *qp);
 
-/* sq.c */
+/* post.c */
+int ibal__soft_post_recv(struct ibv_qp *native, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad);
 int ibal__soft_post_send(struct ibv_qp *native, struct ibv_send_wr *wr, struct ibv_send_wr **bad);
 
 /* flush.c. The QP is locked. */
@@ -74,8 +73,7 @@ void ibal__soft_qp_stop(struct soft_qp *qp);
 void ibal__soft_qp_flush_now(struct soft_qp *qp);
 /* After a post or a modify in the error state. */
 void ibal__soft_qp_flush_again(struct soft_qp *qp);
-void ibal__soft_chores_schedule(struct soft_qp *qp);
-ibal_task_fn ibal__soft_chores_run;
+ibal_task_fn ibal__soft_run_deferred;
 
 /* qp.c and qp_modify.c */
 int ibal__soft_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr, struct ibv_qp **native);
@@ -93,15 +91,15 @@ void ibal__soft_link_cut(struct soft_qp *qp);
 /* Carries out a send on qp->link.peer. IBV_WC_RNR_RETRY_EXC_ERR: no receive, and nothing done. */
 enum ibv_wc_status ibal__soft_link_execute(struct soft_qp *qp, const struct soft_send *send);
 
-static inline bool soft_is_troubled(const struct soft_dev *dev)
+static inline bool soft_is_injecting(const struct soft_dev *dev)
 {
-	return unlikely(load_relaxed(&dev->troubled));
+	return unlikely(load_relaxed(&dev->injecting));
 }
 
-/* The error that a call is to fail with, or 0. dice: a locked QP's, or NULL for the device's. */
-static inline int soft_fault(struct soft_dev *dev, enum ibal_soft_call call, uint64_t *dice)
+/* The error that a call is to fail with, or 0. rng: a locked QP's, or NULL for the device's. */
+static inline int soft_fault(struct soft_dev *dev, enum ibal_soft_call call, uint64_t *rng)
 {
-	return soft_is_troubled(dev) ? ibal__soft_draw_fault(dev, call, dice) : 0;
+	return soft_is_injecting(dev) ? ibal__soft_draw_fault(dev, call, rng) : 0;
 }
 
 /* The device has gone, and makes no further entry or event. */
@@ -133,28 +131,23 @@ static inline uint32_t soft_granted(const struct soft_dev *dev, uint32_t size)
 	return soft_has(dev, IBAL_SOFT_ROUNDED) ? round_up_pow2(size + 1) - 1 : size;
 }
 
-static inline struct soft_entry *soft_cq_at(const struct soft_cq *cq, uint32_t index)
+/* Has the device's task visit a locked QP soon, to do what a quirk or a fault has put off. */
+static inline void soft_qp_defer(struct soft_qp *qp)
 {
-	return &cq->ring[(cq->head + index) & cq->mask];
+	struct soft_dev *dev = qp->dev;
+
+	soft_qp_list_add(&dev->deferred, &qp->on_deferred, qp);
+	/* Setting the timer again would put it off, for ever if QPs kept failing. */
+	if (!atomic_exchange(&dev->deferred_due, true))
+		ibal_task_set_timer(&dev->deferred_task, SOFT_DEFER_MS);
 }
 
-/* Whether an entry that comes into sight raises an event, which uses up the arming. */
-static inline bool soft_cq_fires(struct soft_cq *cq, const struct soft_entry *entry)
+/* Tells the transport of a QP that had run out of receives that one has been posted. */
+static inline void soft_qp_refilled(struct soft_qp *qp)
 {
-	if (cq->armed != SOFT_ARMED && (cq->armed != SOFT_ARMED_SOLICITED || !entry->urgent))
-		return false;
-	cq->armed = SOFT_UNARMED;
-	store_relaxed(&cq->follows_events, true);
-	return true;
-}
-
-static inline void soft_emit(struct soft_qp *qp, struct ibv_cq *cq, struct soft_entry *entry,
-			     bool signaled)
-{
-	if (soft_is_troubled(qp->dev) || unlikely(entry->wc.status != IBV_WC_SUCCESS))
-		ibal__soft_emit_slowly(qp, soft_cq_of(cq), entry, signaled);
-	else if (signaled)
-		ibal__soft_cq_push(soft_cq_of(cq), entry);
+	qp->starved = false;
+	if (qp->state != IBV_QPS_ERR && qp->transport->refilled)
+		qp->transport->refilled(qp);
 }
 
 #endif

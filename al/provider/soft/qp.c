@@ -6,6 +6,8 @@
 
 /* 0 and 1 are the management QPs of a real port. */
 #define FIRST_QP_NUM 2
+/* Under these, destroying a QP passes over what waits in its CQs, as libmlx5 does. */
+#define QUIRKS_THAT_TRACE_ENTRIES (IBAL_SOFT_ERASED | IBAL_SOFT_LAZY_SLOTS | IBAL_SOFT_REORDERED)
 
 static bool fits(const struct ibv_qp_init_attr *attr)
 {
@@ -63,8 +65,24 @@ static void free_qp(struct soft_qp *qp)
 	free(qp);
 }
 
+/* Under reused-qpn, the lowest of a few that have been freed. */
+static uint32_t next_number(struct soft_dev *dev)
+{
+	uint32_t *lowest = dev->freed_qp_nums, number;
+
+	if (!dev->freed_qp_count)
+		return ++dev->last_qp_num & SOFT_24_BITS;
+	for (uint32_t i = 1; i < dev->freed_qp_count; i++) {
+		if (dev->freed_qp_nums[i] < *lowest)
+			lowest = &dev->freed_qp_nums[i];
+	}
+	number = *lowest;
+	*lowest = dev->freed_qp_nums[--dev->freed_qp_count];
+	return number;
+}
+
 /* The caller holds the device's lock. */
-static int number(struct soft_dev *dev, struct soft_qp *qp)
+static int assign_number(struct soft_dev *dev, struct soft_qp *qp)
 {
 	struct soft_slots *outgrown;
 
@@ -74,9 +92,9 @@ static int number(struct soft_dev *dev, struct soft_qp *qp)
 		return -ENOMEM;
 	free(outgrown);
 	do
-		qp->ibv.qp_num = ++dev->last_qp_num & SOFT_24_BITS;
+		qp->ibv.qp_num = next_number(dev);
 	while (qp->ibv.qp_num < FIRST_QP_NUM || !soft_table_insert(&dev->numbers, &qp->ibv.qp_num));
-	qp->dice = dev->config.seed + (++dev->qps_made << 32);
+	qp->rng = dev->config.seed + (++dev->qps_made << 32);
 	list_append(&dev->qps, &qp->on_dev);
 	return 0;
 }
@@ -124,7 +142,7 @@ int ibal__soft_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr, struc
 	if (err)
 		goto free;
 	pthread_mutex_lock(&dev->lock);
-	err = number(dev, qp);
+	err = assign_number(dev, qp);
 	pthread_mutex_unlock(&dev->lock);
 	if (err)
 		goto free;
@@ -145,22 +163,23 @@ int ibal__soft_qp_attach(struct soft_qp *qp, const struct soft_transport *transp
 	if (fresh) {
 		qp->transport = transport;
 		qp->transport_state = state;
+		qp->dev->connections++;
 	}
 	soft_qp_unlock(qp);
 	if (!fresh)
 		return -EINVAL;
 	if (!transport->progress)
 		return 0;
-	ibal__soft_cq_drive(soft_cq_of(qp->ibv.send_cq), &qp->polled[0]);
+	ibal__soft_cq_start_driving(soft_cq_of(qp->ibv.send_cq), &qp->polled[0]);
 	if (qp->ibv.recv_cq != qp->ibv.send_cq)
-		ibal__soft_cq_drive(soft_cq_of(qp->ibv.recv_cq), &qp->polled[1]);
+		ibal__soft_cq_start_driving(soft_cq_of(qp->ibv.recv_cq), &qp->polled[1]);
 	return 0;
 }
 
 static void leave_cqs(struct soft_qp *qp)
 {
-	ibal__soft_cq_forget(soft_cq_of(qp->ibv.send_cq), &qp->polled[0]);
-	ibal__soft_cq_forget(soft_cq_of(qp->ibv.recv_cq), &qp->polled[1]);
+	ibal__soft_cq_stop_driving(soft_cq_of(qp->ibv.send_cq), &qp->polled[0]);
+	ibal__soft_cq_stop_driving(soft_cq_of(qp->ibv.recv_cq), &qp->polled[1]);
 }
 
 void ibal__soft_qp_detach(struct soft_qp *qp)
@@ -169,6 +188,7 @@ void ibal__soft_qp_detach(struct soft_qp *qp)
 	soft_qp_lock(qp);
 	ibal__soft_qp_fail(qp);
 	qp->transport = &ibal__soft_link_transport;
+	qp->dev->connections--;
 	soft_qp_unlock(qp);
 }
 
@@ -181,16 +201,17 @@ int ibal__soft_destroy_qp(struct ibv_qp *native)
 
 	if (err)
 		return err;
-	/* Stop first: once it is off the device's roster, deregistering does not wait for it. */
+	/* Stop first: once it is off the device's list of readers, deregistering does not wait for
+	 * it. */
 	soft_qp_lock(qp);
 	qp->dying = true;
 	ibal__soft_qp_stop(qp);
 	if (soft_has(dev, IBAL_SOFT_DESTROY_FLUSH) && !soft_is_inert(dev))
 		ibal__soft_qp_flush_now(qp);
 	soft_qp_unlock(qp);
-	if (dev->config.quirks) {
-		ibal__soft_cq_disown(soft_cq_of(native->send_cq), qp);
-		ibal__soft_cq_disown(soft_cq_of(native->recv_cq), qp);
+	if (dev->config.quirks & QUIRKS_THAT_TRACE_ENTRIES) {
+		ibal__soft_cq_forget_entries(soft_cq_of(native->send_cq), qp);
+		ibal__soft_cq_forget_entries(soft_cq_of(native->recv_cq), qp);
 	}
 
 	leave_cqs(qp);
@@ -200,10 +221,11 @@ int ibal__soft_destroy_qp(struct ibv_qp *native)
 	pthread_mutex_lock(&dev->lock);
 	soft_table_remove(&dev->numbers, &native->qp_num);
 	list_remove(&qp->on_dev);
-	ibal__soft_roster_withdraw(&dev->readers, &qp->as_reader);
-	ibal__soft_roster_withdraw(&dev->waiting, &qp->as_waiting);
-	if (soft_has(dev, IBAL_SOFT_REUSED_QPN))
-		dev->last_qp_num = min_u32(dev->last_qp_num, native->qp_num - 1);
+	ibal__soft_qp_list_remove(&dev->readers, &qp->on_readers);
+	ibal__soft_qp_list_remove(&dev->deferred, &qp->on_deferred);
+	if (soft_has(dev, IBAL_SOFT_REUSED_QPN) &&
+	    dev->freed_qp_count < ARRAY_SIZE(dev->freed_qp_nums))
+		dev->freed_qp_nums[dev->freed_qp_count++] = native->qp_num;
 	pthread_mutex_unlock(&dev->lock);
 
 	free_qp(qp);

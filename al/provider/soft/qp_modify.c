@@ -121,7 +121,7 @@ int ibal__soft_modify_qp(struct ibv_qp *native, const struct ibv_qp_attr *attr, 
 	int err;
 
 	soft_qp_lock(qp);
-	err = soft_fault(qp->dev, IBAL_SOFT_MODIFY, &qp->dice);
+	err = soft_fault(qp->dev, IBAL_SOFT_MODIFY, &qp->rng);
 	if (!err)
 		err = modify(qp, attr, mask);
 	if (!err)

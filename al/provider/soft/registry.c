@@ -1,12 +1,18 @@
 /* The soft devices of the process: finding a QP's peer by GID, and unplugging. */
 #include <errno.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "al/provider/soft/parts.h"
 
+#define GID_SUFFIX_AT (sizeof(union ibv_gid) - sizeof(uint32_t))
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct list devices = { &devices, &devices };
-static bool unplugged[IBAL_SOFT_MAX_UNIT + 1];
+static struct soft_table devices; /* by gid_suffix */
+static struct unit {
+	struct list devices; /* all zeros until the first is opened */
+	bool unplugged;
+} units[IBAL_SOFT_MAX_UNIT + 1];
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static int atfork_error;
 
@@ -14,13 +20,41 @@ static int atfork_error;
 static void start_afresh(void)
 {
 	pthread_mutex_init(&lock, NULL);
-	list_init(&devices);
-	memset(unplugged, 0, sizeof(unplugged));
+	free(atomic_exchange(&devices.slots, NULL));
+	devices.count = 0;
+	memset(units, 0, sizeof(units));
 }
 
 static void watch_forks(void)
 {
 	atfork_error = pthread_atfork(NULL, NULL, start_afresh);
+}
+
+static int add(struct soft_dev *dev)
+{
+	struct unit *unit = &units[dev->config.unit];
+	struct soft_slots *outgrown;
+
+	if (unit->unplugged)
+		return -ENODEV;
+	if (ibal__soft_table_reserve(&devices, &outgrown))
+		return -ENOMEM;
+	free(outgrown);
+	while (!soft_table_insert(&devices, &dev->gid_suffix))
+		dev->gid_suffix++;
+	memcpy(dev->gid.raw + GID_SUFFIX_AT, &dev->gid_suffix, sizeof(dev->gid_suffix));
+	if (!unit->devices.next)
+		list_init(&unit->devices);
+	list_append(&unit->devices, &dev->on_unit);
+	return 0;
+}
+
+static uint32_t suffix_of(const union ibv_gid *gid)
+{
+	uint32_t suffix;
+
+	memcpy(&suffix, gid->raw + GID_SUFFIX_AT, sizeof(suffix));
+	return suffix;
 }
 
 int ibal__soft_register(struct soft_dev *dev)
@@ -30,10 +64,9 @@ int ibal__soft_register(struct soft_dev *dev)
 	pthread_once(&once, watch_forks);
 	if (atfork_error)
 		return -atfork_error;
+	dev->gid_suffix = suffix_of(&dev->gid);
 	pthread_mutex_lock(&lock);
-	err = unplugged[dev->config.unit] ? -ENODEV : 0;
-	if (!err)
-		list_append(&devices, &dev->registered);
+	err = add(dev);
 	pthread_mutex_unlock(&lock);
 	return err;
 }
@@ -41,7 +74,11 @@ int ibal__soft_register(struct soft_dev *dev)
 void ibal__soft_unregister(struct soft_dev *dev)
 {
 	pthread_mutex_lock(&lock);
-	list_remove(&dev->registered);
+	if (soft_table_find(&devices, dev->gid_suffix) == &dev->gid_suffix)
+		soft_table_remove(&devices, &dev->gid_suffix);
+	list_remove(&dev->on_unit);
+	if (!devices.count)
+		free(atomic_exchange(&devices.slots, NULL));
 	pthread_mutex_unlock(&lock);
 }
 
@@ -57,22 +94,19 @@ void ibal__soft_registry_unlock(void)
 
 struct soft_dev *ibal__soft_registry_find(const union ibv_gid *gid)
 {
-	for (struct list *node = devices.next; node != &devices; node = node->next) {
-		struct soft_dev *dev = container_of(node, struct soft_dev, registered);
+	const uint32_t *found = soft_table_find(&devices, suffix_of(gid));
+	struct soft_dev *dev = found ? container_of(found, struct soft_dev, gid_suffix) : NULL;
 
-		if (!memcmp(dev->gid.raw, gid->raw, sizeof(gid->raw)))
-			return dev;
-	}
-	return NULL;
+	return dev && !memcmp(dev->gid.raw, gid->raw, sizeof(gid->raw)) ? dev : NULL;
 }
 
-void ibal__soft_dev_die(struct soft_dev *dev)
+void ibal__soft_dev_lose(struct soft_dev *dev)
 {
 	/* The layer hears first, so that it knows why its calls and requests then fail. */
 	adapter_lost(dev->adapter);
 	pthread_mutex_lock(&dev->lock);
 	dev->gone = true;
-	dev->troubled = true;
+	dev->injecting = true;
 	for (struct list *node = dev->qps.next; node != &dev->qps; node = node->next) {
 		struct soft_qp *qp = container_of(node, struct soft_qp, on_dev);
 
@@ -83,35 +117,24 @@ void ibal__soft_dev_die(struct soft_dev *dev)
 	pthread_mutex_unlock(&dev->lock);
 }
 
-static bool has_connection(struct soft_dev *dev)
+static void unplug_one(struct soft_dev *dev)
 {
-	bool found = false;
-
-	pthread_mutex_lock(&dev->lock);
-	for (struct list *node = dev->qps.next; node != &dev->qps && !found; node = node->next) {
-		struct soft_qp *qp = container_of(node, struct soft_qp, on_dev);
-
-		soft_qp_lock(qp);
-		found = qp->transport != &ibal__soft_link_transport;
-		soft_qp_unlock(qp);
-	}
-	pthread_mutex_unlock(&dev->lock);
-	return found;
+	if (!soft_has(dev, IBAL_SOFT_SILENT_UNPLUG) || dev->connections)
+		ibal__soft_dev_lose(dev);
 }
 
 void ibal__soft_unplug(struct soft_dev *dev)
 {
-	uint64_t unit = dev->config.unit;
+	struct unit *unit = &units[dev->config.unit];
 
 	pthread_mutex_lock(&lock);
-	unplugged[unit] = unit != 0;
-	for (struct list *node = devices.next; node != &devices; node = node->next) {
-		struct soft_dev *other = container_of(node, struct soft_dev, registered);
-
-		if (unit ? other->config.unit != unit : other != dev)
-			continue;
-		if (!soft_has(other, IBAL_SOFT_SILENT_UNPLUG) || has_connection(other))
-			ibal__soft_dev_die(other);
+	if (dev->config.unit) {
+		unit->unplugged = true;
+		for (struct list *node = unit->devices.next; node != &unit->devices;
+		     node = node->next)
+			unplug_one(container_of(node, struct soft_dev, on_unit));
+	} else {
+		unplug_one(dev);
 	}
 	pthread_mutex_unlock(&lock);
 }
@@ -123,7 +146,7 @@ int ibal_soft_replug(unsigned unit)
 				      unit, IBAL_SOFT_MAX_UNIT);
 	pthread_once(&once, watch_forks);
 	pthread_mutex_lock(&lock);
-	unplugged[unit] = false;
+	units[unit].unplugged = false;
 	pthread_mutex_unlock(&lock);
 	return 0;
 }

@@ -33,11 +33,11 @@ static int enqueue(struct soft_ring *ring, uint32_t max_sge, const struct ibv_re
 	return 0;
 }
 
-static int enqueue_chain(struct soft_dev *dev, uint64_t *dice, struct soft_ring *ring,
-			 uint32_t max_sge, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
+int ibal__soft_ring_post_recvs(struct soft_dev *dev, uint64_t *rng, struct soft_ring *ring,
+			       uint32_t max_sge, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
 {
 	for (; wr; wr = wr->next) {
-		int err = soft_fault(dev, IBAL_SOFT_POST_RECV, dice);
+		int err = soft_fault(dev, IBAL_SOFT_POST_RECV, rng);
 
 		if (likely(!err))
 			err = enqueue(ring, max_sge, wr);
@@ -47,34 +47,6 @@ static int enqueue_chain(struct soft_dev *dev, uint64_t *dice, struct soft_ring 
 		}
 	}
 	return 0;
-}
-
-static void refill(struct soft_qp *qp)
-{
-	qp->starved = false;
-	if (qp->state != IBV_QPS_ERR && qp->transport->refilled)
-		qp->transport->refilled(qp);
-}
-
-int ibal__soft_post_recv(struct ibv_qp *native, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
-{
-	struct soft_qp *qp = soft_qp_of(native);
-	int err;
-
-	soft_qp_lock(qp);
-	if (unlikely(native->srq || qp->state == IBV_QPS_RESET)) {
-		*bad = wr;
-		err = -EINVAL;
-	} else {
-		err = enqueue_chain(qp->dev, &qp->dice, &qp->rq, qp->attr.cap.max_recv_sge, wr,
-				    bad);
-	}
-	if (unlikely(qp->state == IBV_QPS_ERR) && !soft_has(qp->dev, IBAL_SOFT_STUCK_RECVS))
-		ibal__soft_qp_flush_again(qp);
-	else if (qp->starved)
-		refill(qp);
-	soft_qp_unlock(qp);
-	return soft_post_result(qp->dev, err);
 }
 
 static void check_limit(struct soft_srq *srq)
@@ -122,20 +94,6 @@ const struct soft_recv *ibal__soft_recv_take(struct soft_qp *qp)
 	return qp->taken;
 }
 
-void ibal__soft_recv_complete(struct soft_qp *qp, const struct ibv_wc *wc, bool solicited)
-{
-	struct soft_entry entry = { .wc = *wc, .qp = qp, .urgent = solicited };
-
-	entry.wc.wr_id = qp->taken->wr_id;
-	entry.wc.qp_num = qp->ibv.qp_num;
-	entry.wc.src_qp = qp->attr.dest_qp_num;
-	qp->taken = NULL;
-	qp->has_received = true;
-	if (!qp->ibv.srq)
-		qp->rq.head++;
-	soft_emit(qp, qp->ibv.recv_cq, &entry, true);
-}
-
 static struct soft_qp *next_starved(struct soft_srq *srq)
 {
 	struct list *node;
@@ -151,7 +109,7 @@ static void wake_starved(struct soft_srq *srq)
 	pthread_mutex_lock(&srq->wake_lock);
 	for (struct soft_qp *qp = next_starved(srq); qp; qp = next_starved(srq)) {
 		soft_qp_lock(qp);
-		refill(qp);
+		soft_qp_refilled(qp);
 		soft_qp_unlock(qp);
 	}
 	pthread_mutex_unlock(&srq->wake_lock);
@@ -166,7 +124,7 @@ int ibal__soft_post_srq_recv(struct ibv_srq *native, struct ibv_recv_wr *wr,
 	int err;
 
 	pthread_mutex_lock(&srq->lock);
-	err = enqueue_chain(dev, NULL, &srq->ring, srq->max_sge, wr, bad);
+	err = ibal__soft_ring_post_recvs(dev, NULL, &srq->ring, srq->max_sge, wr, bad);
 	awaited = !list_empty(&srq->starved);
 	pthread_mutex_unlock(&srq->lock);
 	if (awaited)

@@ -1,7 +1,8 @@
 /*
  * The soft device's own objects. It has three parts, which meet only in this header:
  *
- * - the queues (sq.c, rq.c, cq.c, flush.c) accept requests, and complete or flush them;
+ * - the queues (post.c, flush.c, complete.c, rq.c, cq.c) accept requests, and complete or flush
+ *   them;
  * - memory (mem.c) turns keys and addresses into checked pointers, and copies nothing, so that a
  *   transport can use any function to copy, one that checksums too;
  * - a transport, one for each QP, carries out the requests. link.c is the one that QPs start with.
@@ -19,7 +20,7 @@
 #include <sys/uio.h>
 
 #include "al/provider/provider.h"
-#include "al/provider/soft/roster.h"
+#include "al/provider/soft/qp_list.h"
 #include "al/provider/soft/table.h"
 #include "complib/list.h"
 #include "complib/lock.h"
@@ -48,7 +49,7 @@ struct soft_faults {
 		uint32_t skip, times;
 		int error;
 	} plans[IBAL_SOFT_DESTROY + 1];
-	uint64_t dice;
+	uint64_t rng;
 	_Atomic uint32_t one_in;
 	_Atomic uint64_t count;
 };
@@ -59,29 +60,33 @@ struct soft_dev {
 	struct adapter *adapter;
 	union ibv_gid gid;
 	struct soft_config config;
-	atomic_bool troubled; /* by any quirk or fault: the one test that they cost the data path */
+	atomic_bool injecting; /* any quirk or fault: the one test that they cost the data path */
 	atomic_bool gone;
 	struct soft_table keys; /* written under the lock; read under that of any of its QPs */
 
 	_Alignas(CACHE_LINE) pthread_mutex_t lock;
 	struct soft_table numbers;
 	struct list qps;
-	struct soft_roster readers; /* of keys, since the last wait for them */
-	struct soft_roster waiting; /* for chores */
+	struct soft_qp_list readers;  /* of keys, since the last wait for them */
+	struct soft_qp_list deferred; /* that deferred_task is to visit */
 	uint64_t qps_made;
-	uint32_t last_qp_num, freed_key;
+	uint32_t last_qp_num;
+	/* For the quirks that issue them again. */
+	uint32_t freed_key, freed_qp_nums[32], freed_qp_count;
 
-	struct list registered;
+	uint32_t gid_suffix; /* its last four bytes, by which the registry finds it */
+	struct list on_unit;
+	atomic_uint connections; /* QPs whose transport is not the link */
 	struct soft_faults faults;
-	struct ibal_task chores;
-	atomic_bool chores_due;
+	struct ibal_task deferred_task;
+	atomic_bool deferred_due;
 
 	_Alignas(CACHE_LINE) void *_Atomic spare_blocks[16]; /* that its connections borrow */
 };
 
 struct soft_entry {
 	_Alignas(CACHE_LINE) struct ibv_wc wc;
-	struct soft_qp *qp; /* only quirks use it, and under them a destroy clears it */
+	struct soft_qp *qp; /* a destroy clears it, under the quirks that use it */
 	uint32_t sq_head;   /* the send slots that it frees */
 	bool sent;	    /* it is the send queue's */
 	bool urgent;	    /* it wakes a solicited-only arming */
@@ -114,14 +119,14 @@ struct soft_cq {
 	atomic_bool follows_events; /* it was armed or has fired since the last empty poll */
 };
 
-/* A QP's place among those that polling one of its CQs drives. */
+/* A QP's node in the list of those that polling one of its CQs drives. */
 struct soft_polled {
 	struct list node;
 	struct soft_qp *qp;
 	struct soft_cq *parked_in; /* that CQ, if it drives the QP only when its socket is ready */
 };
 
-/* Entries of one size. The indices run freely, and head is the oldest that is not complete. */
+/* Entries of one size. The inrngs run freely, and head is the oldest that is not complete. */
 struct soft_ring {
 	char *entries;
 	uint32_t stride, mask, depth, head, tail;
@@ -190,7 +195,7 @@ enum soft_queue {
 };
 
 /* The status that the nth request from now will get; nth is 0 for none. */
-struct soft_verdict {
+struct soft_planned_error {
 	uint32_t nth;
 	enum ibv_wc_status status;
 };
@@ -211,13 +216,13 @@ struct soft_qp {
 	struct ibv_qp_attr attr;
 	struct soft_link link;
 
-	uint64_t dice; /* its own, so that other threads' QPs do not change its luck */
-	struct soft_verdict verdicts[SOFT_RECVS + 1];
+	uint64_t rng; /* its own, so that other threads' QPs do not change what it draws */
+	struct soft_planned_error planned_errors[SOFT_RECVS + 1];
 	_Atomic uint32_t sq_polled;
 	uint64_t last_wqe_due;
-	bool doomed, owes_flush, flushed, has_received, dying;
+	bool must_fail, owes_flush, flushed, has_received, dying;
 
-	struct soft_place as_reader, as_waiting;
+	struct soft_qp_node on_readers, on_deferred;
 	struct list on_dev, on_srq;
 	struct soft_polled polled[2];
 	int fd;
@@ -286,7 +291,7 @@ static inline bool soft_fetches(enum ibv_wr_opcode opcode)
 
 /* ---- For transports. The QP is locked, unless it says otherwise. ---- */
 
-/* Sends wait at the indices from qp->sq.head up to qp->sq.tail. */
+/* Sends wait at the inrngs from qp->sq.head up to qp->sq.tail. */
 static inline const struct soft_send *soft_send_at(const struct soft_qp *qp, uint32_t index)
 {
 	return soft_ring_at(&qp->sq, index);

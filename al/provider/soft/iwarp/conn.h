@@ -1,12 +1,16 @@
 /*
  * A soft QP's connection: iWARP over one TCP socket.
  *
+ * Each file calls only those after it:
+ *
+ *	provider.c	connecting and accepting
  *	port.c		listening, and requests until they are answered
- *	handshake.c	connecting and accepting
  *	drive.c		the socket's I/O, the deadlines, and who drives them
- *	transmit.c	requests and responses into frames
  *	receive.c	frames into memory and completions
+ *	handshake.c	the reply, and the first frame
+ *	transmit.c	requests and responses into frames
  *	end.c		Terminate in both directions, and closing
+ *	egress.c	frames into the socket, and the completions of their requests
  *
  * The QP's lock guards all of it, and is held unless a function says otherwise. Whatever can end
  * the connection flushes the QP, so look at the phase after calling it.
@@ -48,7 +52,7 @@ enum iwarp_turn {
 	IWARP_RESPONDER,
 };
 
-/* head <= taken <= framed <= tail, as indices of the send queue. */
+/* head <= taken <= framed <= tail, as inrngs of the send queue. */
 struct iwarp_tx {
 	struct iwarp_buffer buffer;
 	struct rdmap_sequence sequence;
@@ -113,6 +117,9 @@ void ibal__iwarp_reject(struct cm_request *request, const struct cm_data *data);
 void ibal__iwarp_drop(struct cm_request *request);
 
 /* handshake.c */
+struct mpa_hello ibal__iwarp_request(const struct iwarp_conn *conn);
+/* Moves the QP to RTS, and tells the layer. data is the private data of the reply. */
+void ibal__iwarp_establish(struct iwarp_conn *conn, const void *data, size_t length);
 void ibal__iwarp_take_reply(struct iwarp_conn *conn);
 /* For the first good frame that reaches a responder. Returns whether that uses the frame up. */
 bool ibal__iwarp_take_first(struct iwarp_conn *conn, const struct rdmap_segment *segment);
@@ -122,16 +129,16 @@ extern const struct soft_transport ibal__iwarp_transport;
 ibal_task_fn ibal__iwarp_run;
 /* Writes what can be written, and sees to it that the dispatcher carries on from there. */
 void ibal__iwarp_push(struct iwarp_conn *conn);
-/* The first frame has come, so the peer needs no nudge. A push must follow. */
-void ibal__iwarp_heard(struct iwarp_conn *conn);
-/* Offers the buffer to TCP. Returns whether it is empty, which it also is after an error. */
-bool ibal__iwarp_write(struct iwarp_conn *conn);
 
 /* transmit.c */
 /* Frames as much as is due and fits in the buffer. Returns whether it ran out of room. */
 bool ibal__iwarp_frame(struct iwarp_conn *conn);
 /* Frames an empty Write, which no peer's application sees. */
 void ibal__iwarp_frame_empty(struct iwarp_conn *conn);
+
+/* egress.c */
+/* Offers the buffer to TCP. Returns whether it is empty, which it also is after an error. */
+bool ibal__iwarp_write(struct iwarp_conn *conn);
 /* Completes the oldest request. */
 void ibal__iwarp_retire(struct iwarp_conn *conn, enum ibv_wc_status status);
 /* Completes the requests that TCP has taken, up to the first that awaits an answer. */
@@ -140,9 +147,6 @@ void ibal__iwarp_retire_taken(struct iwarp_conn *conn);
 /* receive.c */
 /* Acts on the whole frames in the buffer. */
 void ibal__iwarp_deliver(struct iwarp_conn *conn);
-/* Checks the target of a Read Request or an atomic. */
-enum iwarp_fault ibal__iwarp_reach(const struct iwarp_conn *conn, uint32_t stag, uint64_t offset,
-				   uint32_t length, unsigned access, void **memory);
 
 /* end.c. The first six end a connection that has not ended. */
 /* In an orderly way, after what has been framed. */
@@ -160,6 +164,32 @@ void ibal__iwarp_fail_request(struct iwarp_conn *conn, uint32_t index, enum ibv_
 void ibal__iwarp_shutdown(struct soft_qp *qp);
 void ibal__iwarp_hang_up(struct cm_conn *cm, int cause);
 int ibal__iwarp_close(struct cm_conn *cm, bool force);
+
+/* An access to no bytes needs no key and no right. */
+static inline enum soft_denial iwarp_map(struct soft_qp *qp, uint32_t stag, uint64_t offset,
+					 uint64_t length, unsigned access, void **memory)
+{
+	if (!length)
+		return SOFT_GRANTED;
+	if (unlikely(!(qp->attr.qp_access_flags & access)))
+		return SOFT_NO_RIGHT;
+	return ibal__soft_map_remote(qp, stag, offset, length, access, memory);
+}
+
+/* Checks and maps the target of a Read Request or an atomic. */
+static inline enum iwarp_fault iwarp_map_source(const struct iwarp_conn *conn, uint32_t stag,
+						uint64_t offset, uint32_t length, unsigned access,
+						void **memory)
+{
+	static const enum iwarp_fault faults[] = {
+		[SOFT_NO_SUCH_KEY] = RDMAP_FAULT_STAG,
+		[SOFT_OTHER_PD] = RDMAP_FAULT_WRONG_STREAM,
+		[SOFT_OUT_OF_BOUNDS] = RDMAP_FAULT_BOUNDS,
+		[SOFT_NO_RIGHT] = RDMAP_FAULT_RIGHTS,
+	};
+
+	return faults[iwarp_map(conn->qp, stag, offset, length, access, memory)];
+}
 
 /* A Read's own name for its buffers, so that no key leaves the host. Never 0. */
 static inline uint32_t iwarp_sink_stag(uint32_t index)

@@ -13,30 +13,6 @@
 #define TICKS_PER_STALL 4
 #define NUDGE_MS 250
 
-bool ibal__iwarp_write(struct iwarp_conn *conn)
-{
-	struct iwarp_tx *tx = &conn->tx;
-	ssize_t sent = tx->error;
-
-	if (likely(!sent))
-		sent = tcp_send(conn->fd, tx->buffer.block + tx->buffer.start,
-				iwarp_buffer_count(&tx->buffer));
-	if (sent == -EAGAIN)
-		return false;
-	if (unlikely(sent < 0)) {
-		/* The input may still hold data, and a Terminate that gives the reason. */
-		tx->error = (int)sent;
-	} else {
-		conn->stall.tx = 0;
-		tx->buffer.start += (size_t)sent;
-		if (iwarp_buffer_count(&tx->buffer))
-			return false;
-		tx->taken = tx->framed;
-	}
-	ibal__iwarp_buffer_return(&tx->buffer, conn->qp->dev);
-	return true;
-}
-
 static void transmit(struct iwarp_conn *conn)
 {
 	struct iwarp_tx *tx = &conn->tx;
@@ -149,7 +125,7 @@ void ibal__iwarp_push(struct iwarp_conn *conn)
 {
 	if (conn->phase != IWARP_ENDED)
 		transmit(conn);
-	if (unlikely(conn->qp->doomed))
+	if (unlikely(conn->qp->must_fail))
 		ibal__soft_qp_fail(conn->qp);
 	if (conn->phase != IWARP_ENDED)
 		arrange_next_turn(conn);
@@ -164,13 +140,6 @@ static void nudge(struct iwarp_conn *conn)
 	conn->unheard = false;
 	if (!iwarp_buffer_count(&conn->tx.buffer) && conn->tx.turn == IWARP_ANYONE)
 		ibal__iwarp_frame_empty(conn);
-}
-
-void ibal__iwarp_heard(struct iwarp_conn *conn)
-{
-	conn->unheard = false;
-	conn->stall.ticking = false;
-	ibal_task_set_timer(&conn->cm->task, -1);
 }
 
 static void tick(struct iwarp_conn *conn)

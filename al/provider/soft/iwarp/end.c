@@ -192,7 +192,7 @@ void ibal__iwarp_shutdown(struct soft_qp *qp)
 		return;
 	if (qp->dev->gone)
 		ibal__iwarp_abort(conn, -ENODEV, "the device was unplugged");
-	else if (qp->doomed)
+	else if (qp->must_fail)
 		ibal__iwarp_terminate(conn, -EIO, RDMAP_FAULT_LOCAL, NULL);
 	else
 		ibal__iwarp_abort(conn, -ECONNRESET, "the connection was cut");

@@ -1,12 +1,13 @@
-# One line for each file: lib_sources += al/provider/soft/iwarp/NAME.c
 lib_sources += al/provider/soft/iwarp/buffer.c
 lib_sources += al/provider/soft/iwarp/ddp.c
 lib_sources += al/provider/soft/iwarp/drive.c
+lib_sources += al/provider/soft/iwarp/egress.c
 lib_sources += al/provider/soft/iwarp/end.c
 lib_sources += al/provider/soft/iwarp/fault.c
 lib_sources += al/provider/soft/iwarp/handshake.c
 lib_sources += al/provider/soft/iwarp/mpa.c
 lib_sources += al/provider/soft/iwarp/port.c
+lib_sources += al/provider/soft/iwarp/provider.c
 lib_sources += al/provider/soft/iwarp/rdmap.c
 lib_sources += al/provider/soft/iwarp/receive.c
 lib_sources += al/provider/soft/iwarp/tcp.c

@@ -18,7 +18,7 @@ enum {
 	MPA_HELLO_MIN = 20,
 	MPA_HELLO_MAX = MPA_HELLO_MIN + 512,
 	MPA_PRIVATE_MAX = 508,	   /* fits in any hello; one that is not enhanced may bring 512 */
-	MPA_DEPTH_UNSAID = 0x3fff, /* as IRD or ORD: the applications settle it themselves */
+	MPA_DEPTH_UNSAID = 0x3fff, /* as IRD or ORD: the applications agree on it themselves */
 
 	MPA_LENGTH_SIZE = 2, /* the DDP segment starts this far into a frame */
 	MPA_CRC_SIZE = 4,

@@ -15,30 +15,6 @@ static void scatter(const struct soft_span *span, const uint8_t *bytes)
 	}
 }
 
-/* An access to no bytes needs no key and no right. */
-static enum soft_denial map(struct soft_qp *qp, uint32_t stag, uint64_t offset, uint64_t length,
-			    unsigned access, void **memory)
-{
-	if (!length)
-		return SOFT_GRANTED;
-	if (unlikely(!(qp->attr.qp_access_flags & access)))
-		return SOFT_NO_RIGHT;
-	return ibal__soft_map_remote(qp, stag, offset, length, access, memory);
-}
-
-enum iwarp_fault ibal__iwarp_reach(const struct iwarp_conn *conn, uint32_t stag, uint64_t offset,
-				   uint32_t length, unsigned access, void **memory)
-{
-	static const enum iwarp_fault faults[] = {
-		[SOFT_NO_SUCH_KEY] = RDMAP_FAULT_STAG,
-		[SOFT_OTHER_PD] = RDMAP_FAULT_WRONG_STREAM,
-		[SOFT_OUT_OF_BOUNDS] = RDMAP_FAULT_BOUNDS,
-		[SOFT_NO_RIGHT] = RDMAP_FAULT_RIGHTS,
-	};
-
-	return faults[map(conn->qp, stag, offset, length, access, memory)];
-}
-
 static enum iwarp_fault on_write(struct iwarp_conn *conn, const struct rdmap_segment *segment)
 {
 	static const enum iwarp_fault faults[] = {
@@ -49,8 +25,8 @@ static enum iwarp_fault on_write(struct iwarp_conn *conn, const struct rdmap_seg
 	};
 	struct iwarp_rx *rx = &conn->rx;
 	void *memory = NULL;
-	enum soft_denial denial = map(conn->qp, segment->ddp.stag, segment->ddp.offset,
-				      segment->payload_len, IBV_ACCESS_REMOTE_WRITE, &memory);
+	enum soft_denial denial = iwarp_map(conn->qp, segment->ddp.stag, segment->ddp.offset,
+					    segment->payload_len, IBV_ACCESS_REMOTE_WRITE, &memory);
 
 	if (memory)
 		memcpy(memory, segment->payload, segment->payload_len);
@@ -146,10 +122,10 @@ static enum iwarp_fault on_request(struct iwarp_conn *conn, const struct rdmap_s
 	if (conn->response_tail - conn->response_head > conn->response_mask ||
 	    (!conn->terms.ird && (is_atomic || read->size)))
 		return DDP_FAULT_NO_BUFFER;
-	fault = is_atomic ? ibal__iwarp_reach(conn, atomic->stag, atomic->offset, sizeof(uint64_t),
-					      IBV_ACCESS_REMOTE_ATOMIC, &memory)
-			  : ibal__iwarp_reach(conn, read->source_stag, read->source_offset,
-					      read->size, IBV_ACCESS_REMOTE_READ, &memory);
+	fault = is_atomic ? iwarp_map_source(conn, atomic->stag, atomic->offset, sizeof(uint64_t),
+					     IBV_ACCESS_REMOTE_ATOMIC, &memory)
+			  : iwarp_map_source(conn, read->source_stag, read->source_offset,
+					     read->size, IBV_ACCESS_REMOTE_READ, &memory);
 	if (fault)
 		return fault;
 	owed->atomic = is_atomic;
@@ -272,11 +248,19 @@ static enum iwarp_fault act_on(struct iwarp_conn *conn, const struct rdmap_segme
 	}
 }
 
+/* The peer needs no nudge now. The push that follows sets the timer again, if there is need. */
+static void cancel_nudge(struct iwarp_conn *conn)
+{
+	conn->unheard = false;
+	conn->stall.ticking = false;
+	ibal_task_set_timer(&conn->cm->task, -1);
+}
+
 void ibal__iwarp_deliver(struct iwarp_conn *conn)
 {
 	struct iwarp_buffer *buffer = &conn->rx.buffer;
 
-	while (conn->phase != IWARP_ENDED && !conn->qp->doomed) {
+	while (conn->phase != IWARP_ENDED && !conn->qp->must_fail) {
 		const uint8_t *frame = buffer->block + buffer->start;
 		size_t size = ibal__mpa_frame_needs(frame, iwarp_buffer_count(buffer));
 		struct rdmap_segment segment;
@@ -287,7 +271,7 @@ void ibal__iwarp_deliver(struct iwarp_conn *conn)
 		buffer->start += size;
 		conn->stall.rx = 0;
 		if (unlikely(conn->unheard))
-			ibal__iwarp_heard(conn);
+			cancel_nudge(conn);
 		fault = ibal__rdmap_receive(&conn->rx.sequence, frame, &segment);
 		if (likely(!fault))
 			fault = act_on(conn, &segment, frame);

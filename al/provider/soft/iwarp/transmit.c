@@ -122,8 +122,8 @@ static void append_data(struct iwarp_conn *conn, const struct soft_send *send,
 }
 
 /* Checks a whole request before any of it leaves, and maps all of its buffers. */
-static enum ibv_wc_status vet(const struct iwarp_conn *conn, const struct soft_send *send,
-			      struct soft_span *span)
+static enum ibv_wc_status check_request(const struct iwarp_conn *conn, const struct soft_send *send,
+					struct soft_span *span)
 {
 	if (unlikely(send->length > SOFT_MAX_MESSAGE))
 		return IBV_WC_LOC_LEN_ERR;
@@ -142,16 +142,16 @@ static bool may_start(struct iwarp_conn *conn, const struct soft_send *send, str
 {
 	const struct iwarp_tx *tx = &conn->tx;
 	const struct soft_qp *qp = conn->qp;
-	uint32_t fetches = tx->fetches, elders = tx->framed - qp->sq.head;
+	uint32_t fetches = tx->fetches, earlier = tx->framed - qp->sq.head;
 	enum ibv_wc_status status;
 
 	if (fetches && ((send->flags & IBV_SEND_FENCE) ||
 			(soft_fetches(send->opcode) && fetches >= conn->terms.ord)))
 		return false;
-	status = vet(conn, send, span);
-	if (likely(status == IBV_WC_SUCCESS && qp->verdicts[SOFT_SENDS].nth != elders + 1))
+	status = check_request(conn, send, span);
+	if (likely(status == IBV_WC_SUCCESS && qp->planned_errors[SOFT_SENDS].nth != earlier + 1))
 		return true;
-	if (!elders)
+	if (!earlier)
 		ibal__iwarp_fail_request(conn, tx->framed, status);
 	return false;
 }
@@ -193,8 +193,8 @@ static enum iwarp_fault take_piece(const struct iwarp_conn *conn, struct rdmap_r
 {
 	uint32_t length = min_u32(read->size, RDMAP_PAYLOAD_MAX);
 	void *memory = NULL;
-	enum iwarp_fault fault = ibal__iwarp_reach(conn, read->source_stag, read->source_offset,
-						   length, IBV_ACCESS_REMOTE_READ, &memory);
+	enum iwarp_fault fault = iwarp_map_source(conn, read->source_stag, read->source_offset,
+						  length, IBV_ACCESS_REMOTE_READ, &memory);
 
 	segment->opcode = RDMAP_READ_RESPONSE;
 	segment->ddp.stag = read->sink_stag;
@@ -250,29 +250,7 @@ bool ibal__iwarp_frame(struct iwarp_conn *conn)
 {
 	enum step step = FRAMED;
 
-	while (step == FRAMED && conn->phase == IWARP_OPEN && !conn->qp->doomed)
+	while (step == FRAMED && conn->phase == IWARP_OPEN && !conn->qp->must_fail)
 		step = frame_next(conn);
 	return step == NO_ROOM;
-}
-
-void ibal__iwarp_retire(struct iwarp_conn *conn, enum ibv_wc_status status)
-{
-	struct iwarp_tx *tx = &conn->tx;
-	struct soft_qp *qp = conn->qp;
-	enum ibv_wr_opcode opcode = soft_send_at(qp, qp->sq.head)->opcode;
-
-	tx->retired[RDMAP_QUEUE_SEND] += iwarp_messages(opcode, RDMAP_QUEUE_SEND);
-	tx->retired[RDMAP_QUEUE_REQUEST] += iwarp_messages(opcode, RDMAP_QUEUE_REQUEST);
-	/* An answer can come while the end of the buffer that held its request is still here. */
-	tx->taken += tx->taken == qp->sq.head;
-	ibal__soft_send_complete(qp, status);
-}
-
-void ibal__iwarp_retire_taken(struct iwarp_conn *conn)
-{
-	const struct soft_qp *qp = conn->qp;
-
-	while (qp->sq.head != conn->tx.taken &&
-	       !soft_fetches(soft_send_at(qp, qp->sq.head)->opcode))
-		ibal__iwarp_retire(conn, IBV_WC_SUCCESS);
 }

@@ -1,4 +1,4 @@
-/* Send queues. */
+/* Posting to a QP: queue the requests, then have its transport carry them out, or flush them. */
 #include <errno.h>
 #include <string.h>
 
@@ -69,21 +69,21 @@ static bool is_basic(enum ibv_wr_opcode opcode)
 	return opcode == IBV_WR_SEND || opcode == IBV_WR_RDMA_WRITE || opcode == IBV_WR_RDMA_READ;
 }
 
-static COLD int find_trouble(struct soft_qp *qp, const struct ibv_send_wr *wr)
+static COLD int inject_refusal(struct soft_qp *qp, const struct ibv_send_wr *wr)
 {
 	if (soft_has(qp->dev, IBAL_SOFT_FEW_OPCODES) && !is_basic(wr->opcode))
 		return -EINVAL;
 	if (soft_has(qp->dev, IBAL_SOFT_LAZY_SLOTS) &&
 	    qp->sq.tail - load_relaxed(&qp->sq_polled) >= qp->sq.depth)
 		return -ENOMEM;
-	return ibal__soft_draw_fault(qp->dev, IBAL_SOFT_POST_SEND, &qp->dice);
+	return ibal__soft_draw_fault(qp->dev, IBAL_SOFT_POST_SEND, &qp->rng);
 }
 
-static int admit(struct soft_qp *qp, const struct ibv_send_wr *wr)
+static int check_postable(struct soft_qp *qp, const struct ibv_send_wr *wr)
 {
 	if (unlikely(qp->state != IBV_QPS_RTS && qp->state != IBV_QPS_ERR))
 		return -EINVAL;
-	return soft_is_troubled(qp->dev) ? find_trouble(qp, wr) : 0;
+	return soft_is_injecting(qp->dev) ? inject_refusal(qp, wr) : 0;
 }
 
 /* Returns what the post is to return. */
@@ -105,7 +105,7 @@ int ibal__soft_post_send(struct ibv_qp *native, struct ibv_send_wr *wr, struct i
 
 	soft_qp_lock(qp);
 	for (struct ibv_send_wr *next = wr; next; next = next->next) {
-		err = admit(qp, next);
+		err = check_postable(qp, next);
 		if (likely(!err))
 			err = enqueue(qp, next);
 		if (unlikely(err)) {
@@ -121,22 +121,23 @@ int ibal__soft_post_send(struct ibv_qp *native, struct ibv_send_wr *wr, struct i
 	return err;
 }
 
-void ibal__soft_send_complete(struct soft_qp *qp, enum ibv_wc_status status)
+int ibal__soft_post_recv(struct ibv_qp *native, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
 {
-	const struct soft_send *send = soft_send_at(qp, qp->sq.head++);
-	struct soft_entry entry = {
-		.wc.wr_id = send->wr_id,
-		.wc.status = status,
-		.wc.opcode = (enum ibv_wc_opcode)wc_opcodes[send->opcode],
-		.wc.byte_len = status == IBV_WC_SUCCESS ? (uint32_t)send->length : 0,
-		.wc.qp_num = qp->ibv.qp_num,
-		.qp = qp,
-		.sq_head = qp->sq.head,
-		.sent = true,
-	};
+	struct soft_qp *qp = soft_qp_of(native);
+	int err;
 
-	if (soft_has(qp->dev, IBAL_SOFT_REORDERED))
-		entry.overtakes = status == IBV_WC_SUCCESS && !soft_fetches(send->opcode) &&
-				  !(send->flags & IBV_SEND_FENCE);
-	soft_emit(qp, qp->ibv.send_cq, &entry, send->flags & IBV_SEND_SIGNALED);
+	soft_qp_lock(qp);
+	if (unlikely(native->srq || qp->state == IBV_QPS_RESET)) {
+		*bad = wr;
+		err = -EINVAL;
+	} else {
+		err = ibal__soft_ring_post_recvs(qp->dev, &qp->rng, &qp->rq,
+						 qp->attr.cap.max_recv_sge, wr, bad);
+	}
+	if (unlikely(qp->state == IBV_QPS_ERR) && !soft_has(qp->dev, IBAL_SOFT_STUCK_RECVS))
+		ibal__soft_qp_flush_again(qp);
+	else if (qp->starved)
+		soft_qp_refilled(qp);
+	soft_qp_unlock(qp);
+	return soft_post_result(qp->dev, err);
 }
