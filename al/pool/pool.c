@@ -244,18 +244,23 @@ static void retry_refill(void *arg, unsigned reasons)
 	refill_and_unlock(pool);
 }
 
+static void end_callback(const ibal_pool_t *pool)
+{
+	ibal_callback_end(pool->obj);
+}
+
 static void report_dry(void *arg, unsigned reasons)
 {
 	const struct pool *pool = arg;
-	ibal_pool_t handle = { ibal_obj_handle(pool) };
 
 	(void)reasons;
 	ibal_log(pool, IBAL_LOG_INFO, "ran dry: release buffers sooner, or have more than %u",
 		 pool->buffers);
-	if (pool->on_dry && ibal_callback_begin(handle.obj)) {
-		pool->on_dry(handle, ibal_obj_context(pool));
-		ibal_callback_end(handle.obj);
-	}
+	if (!pool->on_dry || !ibal_callback_begin(ibal_obj_handle(pool)))
+		return;
+	const ibal_pool_t pinned ON_EXIT(end_callback) = { ibal_obj_handle(pool) };
+
+	pool->on_dry(pinned, ibal_obj_context(pool));
 }
 
 /*
@@ -276,8 +281,56 @@ static void await_refusals(struct pool *pool)
 	}
 }
 
+static bool is_in_error_state(ibal_qp_t qp)
+{
+	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_UNKNOWN };
+
+	return !ibal_qp_query(qp, &attr) && attr.qp_state == IBV_QPS_ERR;
+}
+
+static bool has_ended(struct pool_queue queue)
+{
+	bool ended;
+
+	if (ibal_tryget(queue.obj, NULL))
+		return true;
+	ended = !queue.shared && is_in_error_state((ibal_qp_t){ queue.obj });
+	ibal_put(queue.obj);
+	return ended;
+}
+
+/* A dry pool has no post under way from which to learn that its queue has ended, so this asks. */
+static ibal_obj_t queue_if_ended(struct pool *pool)
+{
+	struct pool_queue queue;
+
+	lock_acquire(&pool->lock);
+	queue = pool->queue;
+	lock_release(&pool->lock);
+	return queue.obj && has_ended(queue) ? queue.obj : 0;
+}
+
+/* Called locked, and unlocks. If the queue turns out to have ended, the pool is as it was. */
+static int switch_queue(struct pool *pool, struct pool_queue queue)
+{
+	const struct pool_queue last = pool->queue;
+	int err;
+
+	pool->queue = queue;
+	pool->dry = false;
+	err = refill_and_unlock(pool);
+	if (!err)
+		return 0;
+	lock_acquire(&pool->lock);
+	if (!pool->queue.obj)
+		pool->queue = (struct pool_queue){ .depth = last.depth, .batch = last.batch };
+	lock_release(&pool->lock);
+	return err;
+}
+
 static int start_stocking(struct pool *pool, struct pool_queue queue)
 {
+	const ibal_obj_t ended = queue_if_ended(pool);
 	uint32_t batch = pool->batch ? pool->batch : min_u32(queue.depth / 4, MAX_DEFAULT_BATCH);
 	uint32_t posted;
 
@@ -285,12 +338,14 @@ static int start_stocking(struct pool *pool, struct pool_queue queue)
 	lock_acquire(&pool->lock);
 	await_refusals(pool);
 	posted = pool->posted;
-	if (!posted) {
-		pool->queue = queue;
-		pool->dry = false;
-		return refill_and_unlock(pool);
-	}
+	if (!posted && (!pool->queue.obj || pool->queue.obj == ended))
+		return switch_queue(pool, queue);
 	lock_release(&pool->lock);
+	if (!posted)
+		return ibal_set_error(
+			-EBUSY,
+			"cannot attach %s: it is dry, but its last queue has not ended (end or destroy that queue first)",
+			ibal_obj_name(pool));
 	return ibal_set_error(
 		-EBUSY,
 		"cannot attach %s: its last queue still has %u buffers (end that queue, and pass its on_reclaim to ibal_pool_reclaim)",
@@ -312,6 +367,9 @@ static int attach(ibal_pool_t handle, struct pool_queue queue, ibal_pd_t pd, uin
 			-EBUSY,
 			"cannot attach %s to a queue that has %ju receives: it must be the only one to post",
 			ibal_obj_name(pool), (uintmax_t)outstanding);
+	else if (!queue.shared && is_in_error_state((ibal_qp_t){ queue.obj }))
+		err = ibal_set_error(-ENOTCONN, "cannot attach %s to a QP that has ended",
+				     ibal_obj_name(pool));
 	else
 		err = start_stocking(pool, queue);
 	ibal_unpin(handle.obj);

@@ -37,7 +37,8 @@ IBAL_MUST_CHECK int ibal_pool_create(ibal_pd_t pd, const struct ibal_pool_attr *
 
 /*
  * Fills a queue of the pool's PD, and keeps it stocked until it ends. Post no receives of your own
- * to it. -EBUSY: the queue has receives, or the pool's last queue has not given all of them back.
+ * to it. -EBUSY: the queue has receives, or the pool's last queue has not ended or has not given
+ * all of them back.
  */
 IBAL_MUST_CHECK int ibal_pool_attach_qp(ibal_pool_t pool, ibal_qp_t qp);
 IBAL_MUST_CHECK int ibal_pool_attach_srq(ibal_pool_t pool, ibal_srq_t srq);
