@@ -258,6 +258,9 @@ static int destroy_native(struct qp *qp)
 	int err;
 
 	ibal__qp_hang_up(qp);
+	/* A QP that never left INIT has received nothing, so there is no completion to wait for. */
+	if (!qp->claimed)
+		qp->stage = QP_OVER;
 	if (qp->stage < QP_FLUSHING) {
 		/* If it cannot be stopped, destroying it will do as well. */
 		if (device_has_requests(qp) || qp->rq.srq)
