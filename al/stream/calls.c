@@ -119,26 +119,44 @@ int ibal_stream_abort(ibal_stream_t stream)
 	return leave(self, 0);
 }
 
+static int process(struct stream *stream, int budget)
+{
+	int count = 0;
+	bool delivers;
+
+	if (budget < 0)
+		return ibal_set_error(-EINVAL, "cannot process %s with a budget of %d",
+				      ibal_obj_name(stream), budget);
+	stream_lock(stream);
+	/* First, so that the QP's handlers leave the callbacks to this call and its budget. */
+	delivers = ibal__stream_begin_delivery(stream);
+	stream->protocol.out.push = true;
+	if (stream->phase != PHASE_ENDED) {
+		stream_unlock(stream);
+		ibal_cq_process(stream->cq, COMPLETIONS_PER_PROCESS);
+		stream_lock(stream);
+	}
+	if (delivers)
+		count = ibal__stream_deliver(stream, budget);
+	ibal__stream_leave(stream);
+	return count;
+}
+
+static void unpin(struct stream *const *stream)
+{
+	ibal_unpin((*stream)->handle.obj);
+}
+
 int ibal_stream_process(ibal_stream_t stream, int budget)
 {
-	struct stream *self;
-	bool delivers;
-	int err = enter(stream, &self);
+	void *state;
+	const int err = ibal_pin_as(stream.obj, &ibal__stream_class, &state);
 
 	if (err)
 		return err;
-	if (budget < 0)
-		return leave(self, ibal_set_error(-EINVAL, "cannot process %s with a budget of %d",
-						  ibal_obj_name(self), budget));
-	/* First, so that the QP's handlers leave the callbacks to this call and its budget. */
-	delivers = ibal__stream_begin_delivery(self);
-	self->protocol.out.push = true;
-	if (self->phase != PHASE_ENDED) {
-		stream_unlock(self);
-		ibal_cq_process(self->cq, COMPLETIONS_PER_PROCESS);
-		stream_lock(self);
-	}
-	return leave(self, delivers ? ibal__stream_deliver(self, budget) : 0);
+	struct stream *const pinned ON_EXIT(unpin) = state;
+
+	return process(pinned, budget);
 }
 
 int ibal_stream_get_info(ibal_stream_t stream, struct ibal_stream_info *info)

@@ -62,19 +62,40 @@ bool ibal__stream_begin_delivery(struct stream *stream)
 	return true;
 }
 
+static void end_delivery(struct stream *stream)
+{
+	stream->delivering = false;
+	/* What the callbacks wrote has been gathered, and goes now. */
+	stream->protocol.out.push = true;
+}
+
+/* If a callback has thrown: does what the callers would have, and leaves the rest to the task. */
+static void unwind_delivery(struct stream *const *in_callback)
+{
+	struct stream *stream = *in_callback;
+
+	if (likely(!stream))
+		return;
+	ibal_callback_end(stream->handle.obj);
+	stream_lock(stream);
+	end_delivery(stream);
+	ibal__stream_leave(stream);
+}
+
 int ibal__stream_deliver(struct stream *stream, int budget)
 {
+	struct stream *in_callback ON_EXIT(unwind_delivery) = NULL;
 	int count = 0;
 
 	while (count < budget && stream_callback_due(stream) &&
 	       ibal_callback_begin(stream->handle.obj)) {
-		count += call_user(stream);
+		in_callback = stream;
+		count += call_user(in_callback);
+		in_callback = NULL;
 		ibal_callback_end(stream->handle.obj);
 		stream_lock(stream);
 	}
-	stream->delivering = false;
-	/* What the callbacks wrote has been gathered, and goes now. */
-	stream->protocol.out.push = true;
+	end_delivery(stream);
 	return count;
 }
 

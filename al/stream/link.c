@@ -1,5 +1,4 @@
 /* The verbs objects under a stream: making them, and what they report. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "al/stream/stream.h"
@@ -99,7 +98,8 @@ static void take_message(struct stream *stream, const struct ibv_wc *wc)
 		ibal__stream_end(stream, err, "%s", why);
 		return;
 	}
-	stream->timers[TIMER_GREETING] = 0;
+	stream_stop_timer(stream, TIMER_GREET_AGAIN);
+	stream_stop_timer(stream, TIMER_GREETING);
 	if (stream->phase == PHASE_GREETING) {
 		stream->phase = PHASE_OPEN;
 		stream->connected_due = true;
@@ -165,6 +165,8 @@ static void on_cq_destroyed(void *context)
 
 	stream_lock(stream);
 	stream->has_cq = false;
+	if (!stream->closing)
+		ibal__stream_trim_ended(stream);
 	/* Under the lock: the teardown hook frees the stream as soon as it sees this. */
 	ibal_obj_resume(stream);
 	stream_unlock(stream);
@@ -176,6 +178,7 @@ static void choose_access(struct stream *stream, const struct ibal_dev_info *inf
 	/* Such a device would otherwise check the pages, which costs as much as a copy. */
 	const unsigned paging = unpinned ? IBV_ACCESS_ON_DEMAND : 0;
 
+	stream->unpinned = unpinned;
 	stream->source_access = paging | IBV_ACCESS_REMOTE_READ;
 	stream->sink_access = paging | IBV_ACCESS_LOCAL_WRITE;
 	/* On iWARP, the answer to an RDMA read is placed as a remote write is. */
@@ -207,37 +210,35 @@ static int open_cq(struct stream *stream)
 	return err;
 }
 
-static int register_ring(const struct stream *stream, void *memory, size_t length, unsigned access,
-			 uint32_t *lkey, uint32_t *rkey)
+static int register_ring(const struct stream *stream, const char *name, void *memory, size_t length,
+			 unsigned access, ibal_mr_t *mr)
 {
 	const struct ibal_mr_attr attr = {
-		.obj = { .name = rkey ? "stream inbox" : "stream outbox", .owner = stream->cq.obj },
+		.obj = { .name = name, .owner = stream->cq.obj },
 		.addr = memory,
 		.length = length,
-		.access = IBV_ACCESS_LOCAL_WRITE | access,
+		/* On demand, so that a ring's pages are resident only once they have been used. */
+		.access = IBV_ACCESS_LOCAL_WRITE | access |
+			  (stream->unpinned ? IBV_ACCESS_ON_DEMAND : 0),
 	};
-	ibal_mr_t mr;
-	int err = ibal_mr_create(stream->pd, &attr, &mr);
 
-	return err ? err : ibal_mr_keys(mr, lkey, rkey);
+	return ibal_mr_create(stream->pd, &attr, mr);
 }
 
 static int open_memory(struct stream *stream)
 {
-	size_t window = stream->attr.window, outbox_size = sizeof(struct outbox) + window;
-	int err;
+	const size_t window = stream->attr.window;
+	int err = ibal__stream_map(stream);
 
-	stream->outbox = calloc(1, outbox_size);
-	stream->inbox = calloc(1, window);
-	if (!stream->outbox || !stream->inbox)
-		return ibal_set_error(
-			-ENOMEM, "cannot create the stream: no memory for two rings of %zu bytes",
-			window);
-	err = register_ring(stream, stream->outbox, outbox_size, 0, &stream->outbox_key, NULL);
-	if (err)
-		return err;
-	return register_ring(stream, stream->inbox, window, IBV_ACCESS_REMOTE_WRITE, NULL,
-			     &stream->inbox_key);
+	if (!err)
+		err = register_ring(stream, "stream outbox", stream->outbox,
+				    sizeof(struct outbox) + window, 0, &stream->outbox_mr);
+	if (!err)
+		err = ibal_mr_keys(stream->outbox_mr, &stream->outbox_key, NULL);
+	if (!err)
+		err = register_ring(stream, "stream inbox", stream->inbox, window,
+				    IBV_ACCESS_REMOTE_WRITE, &stream->inbox_mr);
+	return err ? err : ibal_mr_keys(stream->inbox_mr, NULL, &stream->inbox_key);
 }
 
 /* Every fetch must fit in the read queue: two siw ends that both find it full wait for ever. */
@@ -280,11 +281,34 @@ static int open_qp(struct stream *stream)
 	return err;
 }
 
+static int post_first_recvs(const struct stream *stream)
+{
+	const int err = ibal__stream_post_recvs(stream, 0, STREAM_RECVS);
+
+	if (!err || err == -ENODEV || err == -ESTALE)
+		return err;
+	return ibal_set_error(-EIO, "cannot create the stream: %s", ibal_last_error());
+}
+
 int ibal__stream_link_open(struct stream *stream)
 {
 	int err = open_cq(stream);
 
 	if (!err)
 		err = open_memory(stream);
-	return err ? err : open_qp(stream);
+	if (!err)
+		err = open_qp(stream);
+	return err ? err : post_first_recvs(stream);
+}
+
+void ibal__stream_link_discard(struct stream *stream)
+{
+	/* Or the QP's on_closing would end the stream, and leave the CQ to the dispatcher. */
+	stream_lock(stream);
+	stream->phase = PHASE_ENDED;
+	stream_unlock(stream);
+	ibal_obj_discard(stream->qp.obj);
+	ibal_obj_discard(stream->inbox_mr.obj);
+	ibal_obj_discard(stream->outbox_mr.obj);
+	ibal_obj_discard(stream->cq.obj);
 }

@@ -3,6 +3,7 @@ lib_sources += al/stream/calls.c
 lib_sources += al/stream/copy.c
 lib_sources += al/stream/deliver.c
 lib_sources += al/stream/link.c
+lib_sources += al/stream/memory.c
 lib_sources += al/stream/op.c
 lib_sources += al/stream/protocol.c
 lib_sources += al/stream/pump.c

@@ -25,12 +25,10 @@ void ibal__ops_init(struct ops *ops)
 	list_init(&ops->spare);
 }
 
-void ibal__ops_free(struct ops *ops)
+void ibal__ops_free_spares(struct ops *ops, unsigned keep)
 {
-	for (struct list *at = ops->spare.next, *next; at != &ops->spare; at = next) {
-		next = at->next;
-		free(container_of(at, struct op, link));
-	}
+	for (; ops->spares > keep; ops->spares--)
+		free(container_of(list_pop(&ops->spare), struct op, link));
 }
 
 /* Returns how many of the buffers are not empty. */

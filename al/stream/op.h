@@ -70,8 +70,8 @@ static inline void op_advance(struct op *op, size_t bytes)
 }
 
 void ibal__ops_init(struct ops *ops);
-/* All of them must have come back. */
-void ibal__ops_free(struct ops *ops);
+/* Frees the operations that wait for reuse, until only keep are left. */
+void ibal__ops_free_spares(struct ops *ops, unsigned keep);
 
 /* Checks the caller's vector and queues an operation. It sets the last error if it fails. */
 int ibal__op_add(struct ops *ops, struct stream *stream, const struct iovec *iov, int count,

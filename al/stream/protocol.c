@@ -105,10 +105,22 @@ static int take_end(struct incoming *in, const struct wire_message *message, cha
 	return 0;
 }
 
+/* Any other key means nothing, and nor does one that comes out of turn. */
+static void take_update(struct protocol *protocol, uint32_t key)
+{
+	if (key == WIRE_PAUSE && protocol->out.pause == PAUSE_NONE)
+		protocol->out.pause = PAUSE_ASKED;
+	else if (key == WIRE_PAUSED && protocol->in.pause == PAUSE_ASKED)
+		protocol->in.pause = PAUSE_GRANTED;
+	else if (key == WIRE_RESUME && protocol->out.pause == PAUSE_GRANTED)
+		protocol->out.pause = PAUSE_NONE;
+}
+
 static int take(struct protocol *protocol, const struct wire_message *message, char *why)
 {
 	switch (message->type) {
 	case WIRE_UPDATE:
+		take_update(protocol, message->key);
 		break;
 	case WIRE_DATA:
 		return take_data(protocol, message, why);
@@ -200,7 +212,8 @@ static bool next_data(struct protocol *protocol, struct wire_message *message)
 	size_t waiting = (size_t)(out->written - out->announced);
 	bool urgent = out->push || out->ending || out->offers_sent != out->offers.made;
 
-	if (!waiting || out->messages - out->acked >= WIRE_DATA_CREDITS ||
+	if (!waiting || out->pause != PAUSE_NONE ||
+	    out->messages - out->acked >= WIRE_DATA_CREDITS ||
 	    (waiting < protocol_quantum(protocol) && !urgent))
 		return false;
 	message->type = WIRE_DATA;
@@ -278,6 +291,26 @@ static bool next_control(struct protocol *protocol, struct wire_message *message
 	return true;
 }
 
+/* A direction that has ended needs no pause, which also keeps these ahead of BYE. */
+static bool next_pause(struct protocol *protocol, struct wire_message *message)
+{
+	struct incoming *in = &protocol->in;
+
+	if (protocol->out.pause == PAUSE_ASKED && !protocol->out.ended) {
+		message->key = WIRE_PAUSED;
+		protocol->out.pause = PAUSE_GRANTED;
+	} else if (in->pause == PAUSE_WANTED && !in->ended) {
+		message->key = WIRE_PAUSE;
+		in->pause = PAUSE_ASKED;
+	} else if (in->pause == PAUSE_OVER && !in->ended) {
+		message->key = WIRE_RESUME;
+		in->pause = PAUSE_NONE;
+	} else {
+		return false;
+	}
+	return true;
+}
+
 bool ibal__protocol_next(struct protocol *protocol, bool with_data, struct wire_message *message)
 {
 	struct incoming *in = &protocol->in;
@@ -287,7 +320,8 @@ bool ibal__protocol_next(struct protocol *protocol, bool with_data, struct wire_
 		.acked = in->messages,
 		.consumed = in->consumed,
 	};
-	if (!next_control(protocol, message) && !(with_data && next_data(protocol, message)) &&
+	if (!next_control(protocol, message) && !next_pause(protocol, message) &&
+	    !(with_data && next_data(protocol, message)) &&
 	    !next_after_data(&protocol->out, message) && !owes_update(protocol))
 		return false;
 	in->acked = in->messages;

@@ -26,6 +26,15 @@ struct offers {
 	struct offer ring[WIRE_MAX_OFFERS];
 };
 
+/* A reader has the writer pause, so that it can give its ring's pages back to the kernel. */
+enum pause {
+	PAUSE_NONE,
+	PAUSE_WANTED,  /* reader: PAUSE is to be sent */
+	PAUSE_ASKED,   /* reader: it has been; writer: it has come, and PAUSED is to be sent */
+	PAUSE_GRANTED, /* the ring is not written */
+	PAUSE_OVER,    /* reader: RESUME is to be sent */
+};
+
 struct protocol {
 	uint32_t window;
 	uint64_t received; /* messages */
@@ -41,6 +50,7 @@ struct protocol {
 		bool last_taken_whole; /* the last answer took all */
 		bool ending, ended;    /* END is to follow the data; it has */
 		bool unwanted;	       /* the peer has sent QUIT */
+		enum pause pause;
 	} out;
 
 	struct incoming {
@@ -49,6 +59,7 @@ struct protocol {
 		struct offers offers;
 		bool ended;
 		bool quitting, quit;
+		enum pause pause;
 	} in;
 
 	bool bye_sent, bye_received;

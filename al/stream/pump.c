@@ -86,7 +86,7 @@ static void append_message(struct stream *stream, struct chain *chain,
 	wr->send_flags = stream->message_flags;
 }
 
-static int post_recvs(const struct stream *stream, uint64_t first, unsigned count)
+int ibal__stream_post_recvs(const struct stream *stream, uint64_t first, unsigned count)
 {
 	struct ibv_recv_wr wrs[STREAM_RECVS];
 	struct ibv_sge sges[STREAM_RECVS];
@@ -111,7 +111,7 @@ static void post(struct stream *stream, const struct ibv_send_wr *wr)
 
 	stream->recvs_posted += count;
 	stream_unlock(stream);
-	err = post_recvs(stream, first, count);
+	err = ibal__stream_post_recvs(stream, first, count);
 	if (!err && wr)
 		err = ibal_qp_post_send(stream->qp, wr);
 	stream_lock(stream);
@@ -193,16 +193,16 @@ static void serve(struct stream *stream)
 		return;
 	ibal__stream_handle_offers(stream);
 	ibal__stream_serve_writes(stream);
+	ibal__stream_tend_memory(stream);
 	if (protocol->in.ended && protocol->out.ending)
 		stream_start_timer(stream, TIMER_CLOSE, stream->attr.close_timeout_ms);
 }
 
 static bool step(struct stream *stream)
 {
-	if (stream->phase == PHASE_OPEN)
-		return send_messages(stream) || ibal__stream_offer(stream) || probe(stream) ||
-		       fetch(stream) || hang_up(stream) || repost_recvs(stream);
-	return stream->phase != PHASE_ENDED && repost_recvs(stream);
+	return stream->phase == PHASE_OPEN &&
+	       (send_messages(stream) || ibal__stream_offer(stream) || probe(stream) ||
+		fetch(stream) || hang_up(stream) || repost_recvs(stream));
 }
 
 void ibal__stream_pump(struct stream *stream)

@@ -1,7 +1,4 @@
 /* The stream as an object: its class, and the calls that create one. */
-#include <stdlib.h>
-#include <string.h>
-
 #include "al/stream/stream.h"
 
 #define DEFAULT_WINDOW (UINT32_C(256) << 10)
@@ -57,9 +54,8 @@ static void release(void *state)
 {
 	struct stream *stream = state;
 
-	ibal__ops_free(&stream->ops);
-	free(stream->outbox);
-	free(stream->inbox);
+	ibal__ops_free_spares(&stream->ops, 0);
+	ibal__stream_unmap(stream);
 	pthread_mutex_destroy(&stream->lock);
 }
 
@@ -164,6 +160,7 @@ static int make(ibal_pd_t pd, const struct ibal_stream_attr *attr, const ibal_st
 	stream->attr = *attr;
 	fill_defaults(&stream->attr);
 	stream->protocol.window = stream->attr.window;
+	stream->recvs_posted = STREAM_RECVS;
 	pthread_mutex_init(&stream->lock, NULL);
 	ibal__ops_init(&stream->ops);
 	ibal_task_init(&stream->delivery_task, stream, 0, run_delivery, stream);
@@ -191,19 +188,14 @@ static int prepare(struct stream *stream, struct ibal_conn_attr *conn, uint8_t *
 	*conn = stream->attr.conn;
 	conn->private_data = bytes;
 	conn->private_data_len = ibal__wire_put_hello(bytes, &hello);
-	stream_lock(stream);
-	ibal__stream_pump(stream);
-	if (stream->phase == PHASE_ENDED)
-		err = ibal_set_error(stream->ending.status == -EIO ? -EIO : -ESTALE,
-				     "cannot create the stream: %s", stream->why);
-	stream_unlock(stream);
-	return err;
+	return 0;
 }
 
 static int commit_or_abort(struct stream *stream, int err, ibal_stream_t *handle)
 {
 	if (!err)
 		return ibal_obj_commit(stream, &handle->obj);
+	ibal__stream_link_discard(stream);
 	ibal_obj_abort(stream);
 	return err;
 }

@@ -3,6 +3,7 @@
  *
  *	wire.c, protocol.c	the messages, and which may be sent next
  *	op.c			the queues of reads and writes
+ *	memory.c		the rings' pages
  *	copy.c, zero_copy.c	moving an operation's bytes: through the rings, or by RDMA read
  *	pump.c			posting what is due, and ending the stream
  *	deliver.c		calling the user
@@ -26,7 +27,7 @@
 
 #include "al/stream/op.h"
 #include "al/stream/protocol.h"
-#include "complib/clock.h"
+#include "complib/deadline.h"
 
 #define STREAM_RECVS (WIRE_DATA_CREDITS + WIRE_RESERVE)
 #define STREAM_SENDS 128
@@ -41,8 +42,10 @@ enum phase {
 	PHASE_ENDED,
 };
 
-/* What a timer is for. */
+/* What a timer is for. From TIMER_GREETING on, they are deadlines for the peer's answer. */
 enum timer {
+	TIMER_IDLE,
+	TIMER_GREET_AGAIN,
 	TIMER_GREETING,
 	TIMER_WRITE_CANCEL,
 	TIMER_READ_CANCEL,
@@ -76,10 +79,12 @@ struct stream {
 	ibal_pd_t pd;
 	ibal_cq_t cq;
 	ibal_qp_t qp;
+	ibal_mr_t outbox_mr, inbox_mr;
 	struct outbox *outbox;
 	uint8_t *inbox; /* the ring that the peer writes */
 	uint32_t outbox_key, inbox_key;
 	unsigned source_access, sink_access, message_flags;
+	bool unpinned;		/* its device's MRs pin no pages */
 	bool sends_after_dereg; /* its device may send from a buffer that is no longer registered */
 	struct ibal_task delivery_task, timer_task;
 
@@ -93,7 +98,9 @@ struct stream {
 	uint32_t fetches_posted, fetches_arrived, fetches_probed, fetches_done; /* descending */
 	uint64_t probe_id; /* of the one that is under way, or 0 */
 	uint64_t sends_posted, sends_returned, recvs_posted;
-	uint64_t timers[TIMER_KINDS]; /* 0: not set */
+	struct deadline timers[TIMER_KINDS]; /* due is 0 if it is not running */
+	uint64_t trimmed_out, trimmed_in;    /* each ring's offset when it last gave pages back */
+	uint64_t moved_before_idle;	     /* the bytes moved when TIMER_IDLE started */
 	unsigned greetings;
 	struct ibal_stream_counters counters;
 	bool shut, closing, hung_up, has_cq;
@@ -159,8 +166,8 @@ static inline int stream_next_timer(const struct stream *stream)
 	uint64_t next = NEVER;
 
 	for (int i = 0; i < TIMER_KINDS; i++) {
-		if (stream->timers[i] && stream->timers[i] < next)
-			next = stream->timers[i];
+		if (stream->timers[i].due && stream->timers[i].due < next)
+			next = stream->timers[i].due;
 	}
 	return stream->phase == PHASE_ENDED ? -1 : clock_ms_until(next);
 }
@@ -168,11 +175,31 @@ static inline int stream_next_timer(const struct stream *stream)
 /* Starting a timer that is running does nothing. */
 static inline void stream_start_timer(struct stream *stream, enum timer timer, int delay_ms)
 {
-	if (stream->timers[timer])
+	if (stream->timers[timer].due)
 		return;
-	stream->timers[timer] = clock_after(delay_ms);
+	if (timer >= TIMER_GREETING)
+		stream->timers[timer] = deadline_after(delay_ms);
+	else
+		stream->timers[timer] = (struct deadline){ .due = clock_after(delay_ms) };
 	ibal_task_set_timer(&stream->timer_task, stream_next_timer(stream));
 }
+
+static inline void stream_stop_timer(struct stream *stream, enum timer timer)
+{
+	stream->timers[timer].due = 0;
+}
+
+/* ---- memory.c ---- */
+
+/* These two are called without the lock. */
+int ibal__stream_map(struct stream *stream);
+void ibal__stream_unmap(const struct stream *stream);
+/* Trims the inbox if the peer has paused, and starts TIMER_IDLE if there is memory to give back. */
+void ibal__stream_tend_memory(struct stream *stream);
+/* For TIMER_IDLE. */
+void ibal__stream_trim_if_idle(struct stream *stream);
+/* Once the QP and the MRs have gone. */
+void ibal__stream_trim_ended(struct stream *stream);
 
 /* ---- copy.c ---- */
 
@@ -198,6 +225,8 @@ void ibal__stream_abandon_offers(struct stream *stream);
 
 /* ---- pump.c ---- */
 
+/* Posts count receives, from the one with that number. It does not need the lock. */
+int ibal__stream_post_recvs(const struct stream *stream, uint64_t first, unsigned count);
 /* Does all that can be done now. Unlocks. */
 void ibal__stream_pump(struct stream *stream);
 /* Ends the stream. The first call decides the cause. */
@@ -207,7 +236,10 @@ void ibal__stream_end(struct stream *stream, int status, const char *format, ...
 
 /* Makes the calling thread the one that delivers, unless there is one. */
 bool ibal__stream_begin_delivery(struct stream *stream);
-/* Runs callbacks and ends the delivery. Returns the number of operations. Unlocks. */
+/*
+ * Runs callbacks and ends the delivery. Returns the number of operations. Unlocks. If a callback
+ * throws, the exception passes on with the delivery ended and the lock released.
+ */
 int ibal__stream_deliver(struct stream *stream, int budget);
 /* Pumps, has the dispatcher deliver what is due, and unlocks for good. */
 void ibal__stream_leave(struct stream *stream);
@@ -218,13 +250,15 @@ void ibal__stream_deliver_and_leave(struct stream *stream);
 
 /* The connector's first message lets the other end send. */
 void ibal__stream_greet(struct stream *stream);
-/* Acts on the timers that have expired, and returns the milliseconds until the next, or -1. */
+/* Acts on expired timers, and returns the milliseconds until the next, or -1. Unlocks. */
 int ibal__stream_tick(struct stream *stream);
 
 /* ---- link.c ---- */
 
-/* Creates the CQ, the MRs and the QP. Called without the lock. */
+/* Creates the CQ, the MRs and the QP, and posts the receives. Called without the lock. */
 int ibal__stream_link_open(struct stream *stream);
+/* For a creating call that fails: destroys what of those exists. Called without the lock. */
+void ibal__stream_link_discard(struct stream *stream);
 /* Parses the peer's hello, which is size bytes of stream->private_data, and agrees the window. */
 int ibal__stream_parse_hello(struct stream *stream, size_t size, char *why);
 

@@ -11,9 +11,9 @@
 /* DATA messages that a sender may have unacknowledged. */
 #define WIRE_DATA_CREDITS 32
 /*
- * Receives kept beyond those, so that no other message needs a credit. At most 24 can be on their
+ * Receives kept beyond those, so that no other message needs a credit. At most 27 can be on their
  * way: 5 greetings, 4 updates for bytes and 2 for messages, 4 offers between 2 withdrawals, 4
- * answers, and END, QUIT and BYE.
+ * answers, 3 updates about pauses, and END, QUIT and BYE.
  */
 #define WIRE_RESERVE 32
 #define WIRE_MAX_GREETINGS 5
@@ -42,6 +42,13 @@ enum wire_type {
 	WIRE_QUIT,     /* nothing more will be read */
 	WIRE_BYE,      /* END has been both sent and received */
 	WIRE_SEQUEL,   /* an offer that holds only if those before it are taken whole */
+};
+
+/* The key of an UPDATE. A peer may ignore these, and then never pauses. */
+enum wire_pause {
+	WIRE_PAUSE = 1, /* stop writing into my ring, and say when you have */
+	WIRE_PAUSED,	/* no DATA follows until you resume */
+	WIRE_RESUME,
 };
 
 struct wire_message {

@@ -164,7 +164,7 @@ static void retire_offer(struct stream *stream)
 	else if (op->stop && !op->transfers)
 		ibal__op_finish(&stream->ops, op, op->stop);
 	if (!protocol_open_offers(&stream->protocol))
-		stream->timers[TIMER_WRITE_CANCEL] = 0;
+		stream_stop_timer(stream, TIMER_WRITE_CANCEL);
 }
 
 void ibal__stream_abandon_offers(struct stream *stream)
@@ -279,7 +279,7 @@ static void finish_fetch(struct stream *stream)
 		if (stream->fetches[i % STREAM_FETCHES].op->stop)
 			return;
 	}
-	stream->timers[TIMER_READ_CANCEL] = 0;
+	stream_stop_timer(stream, TIMER_READ_CANCEL);
 }
 
 void ibal__stream_fetched(struct stream *stream, uint64_t id)

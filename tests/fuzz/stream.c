@@ -10,7 +10,7 @@
 #include "tests/fuzz/fuzz.h"
 
 #define RECEIVES (WIRE_DATA_CREDITS + WIRE_RESERVE)
-#define MOST_CONTROL_MESSAGES 24
+#define MOST_CONTROL_MESSAGES 27
 
 enum act {
 	WRITE,
@@ -25,6 +25,7 @@ enum act {
 	GREET,
 	SHUT,
 	QUIT,
+	PAUSE,
 	DAMAGE,
 	ACTS
 };
@@ -114,6 +115,12 @@ static bool receive_one(struct end *end)
 	if (!ibal__protocol_receive(&end->protocol, peer->wire[peer->head++ % RECEIVES],
 				    WIRE_MESSAGE_SIZE, why)) {
 		retire_offers(end);
+		if (end->protocol.in.pause == PAUSE_GRANTED) {
+			/* The ring's pages go now, so no write can be in it that is not known. */
+			require(damaged ||
+				end->protocol.in.arrived == peer->protocol.out.announced);
+			end->protocol.in.pause = PAUSE_OVER;
+		}
 		return true;
 	}
 	require_msg(damaged && why[0], "a true message was refused: %s", why);
@@ -160,6 +167,8 @@ static void perform(struct end *end, enum act act, uint32_t amount)
 	} else if (act == GREET && end->greetings < WIRE_MAX_GREETINGS) {
 		end->greetings++;
 		p->update_due = true;
+	} else if (act == PAUSE && p->in.pause == PAUSE_NONE) {
+		p->in.pause = PAUSE_WANTED;
 	} else if (act == DAMAGE && end->head != end->tail) {
 		end->wire[end->head % RECEIVES][(amount >> 8) % WIRE_MESSAGE_SIZE] =
 			(uint8_t)amount;

@@ -35,4 +35,19 @@ a_disconnect_taken_for_the_end_of_the_stream_is_caught() {
 	test_fails contract a_peer_that_goes_without_closing_is_an_error_after_its_bytes_and_never_the_end
 }
 
+a_ring_that_is_trimmed_before_the_peer_has_paused_is_caught() {
+	mutate al/stream/memory.c 'if (protocol->in.ended)' 'trim_inbox(stream); if (false)'
+	test_fails contract a_peer_that_ignores_a_pause_loses_no_bytes_that_it_has_yet_to_announce
+}
+
+a_paused_writer_that_writes_on_is_caught() {
+	mutate al/stream/protocol.c 'out->pause != PAUSE_NONE ||' ''
+	test_fails contract a_paused_writer_completes_writes_and_sends_them_only_when_it_is_resumed
+}
+
+a_trim_that_takes_unread_bytes_is_caught() {
+	mutate al/stream/memory.c 'if (protocol_unread(protocol)) {' 'if (false) {'
+	test_fails contract an_idle_stream_gives_back_its_rings_but_for_unread_bytes_and_works_on
+}
+
 run_mutants
