@@ -11,6 +11,7 @@ bench_sources += tests/bench/hold_glib.c tests/bench/hold_urcu.c tests/bench/hol
 bench_sources += tests/bench/growth.c
 bench_sources += tests/bench/crowd.c
 bench_sources += tests/bench/closing.c
+bench_sources += tests/bench/listener.c
 bench_sources += tests/bench/teardown.c
 bench_sources += tests/bench/crc32c.c
 bench_sources += tests/bench/stream.c tests/bench/stream_tcp.c

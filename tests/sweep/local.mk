@@ -12,6 +12,7 @@ sweep_wrapped = -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=aligned_al
 	-Wl,--wrap=ibv_create_srq,--wrap=ibv_create_qp
 
 tests_sweep_sweep_SOURCES = tests/sweep/life.c
+tests_sweep_sweep_SOURCES += tests/sweep/creating.c
 tests_sweep_sweep_SOURCES += tests/sweep/lives.c
 tests_sweep_sweep_SOURCES += tests/sweep/shortage.c
 tests_sweep_sweep_SOURCES += tests/sweep/stream.c
