@@ -99,7 +99,7 @@ int ibal__soft_create_cq(struct adapter *adapter, int size, int comp_vector, boo
 int ibal__soft_destroy_cq(struct ibv_cq *native)
 {
 	struct soft_dev *dev = soft_dev_of(native->context);
-	int err = soft_fault(dev, IBAL_SOFT_DESTROY, NULL);
+	int err = soft_begin_destroy(dev);
 
 	if (err)
 		return err;

@@ -79,6 +79,7 @@ static struct soft_dev *new_device(struct adapter *adapter, const struct soft_co
 	ibal__soft_qp_list_init(&dev->deferred);
 	ibal_task_init(&dev->deferred_task, adapter->object, IBAL_TASK_WHILE_CLOSING,
 		       ibal__soft_run_deferred, dev);
+	ibal__soft_blocks_init(&dev->blocks, adapter->object);
 	init_context(dev);
 	return dev;
 }
@@ -129,8 +130,7 @@ static int close_device(struct adapter *adapter)
 		return 0;
 	dev = soft_dev_of(adapter->context);
 	ibal__soft_unregister(dev);
-	for (size_t i = 0; i < ARRAY_SIZE(dev->spare_blocks); i++)
-		free(dev->spare_blocks[i]);
+	ibal__soft_blocks_destroy(&dev->blocks);
 	free(dev->keys.slots);
 	free(dev->numbers.slots);
 	pthread_mutex_destroy(&dev->lock);

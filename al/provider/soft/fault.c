@@ -1,7 +1,8 @@
-/* Deciding which calls and requests fail. */
+/* Deciding which calls and requests fail, and making calls slow. */
 #include <errno.h>
 
 #include "al/provider/soft/parts.h"
+#include "complib/clock.h"
 
 /* SplitMix64. */
 uint64_t ibal__soft_rng_next(uint64_t *rng)
@@ -71,4 +72,15 @@ enum ibv_wc_status ibal__soft_draw_status(struct soft_qp *qp, enum soft_queue qu
 		return IBV_WC_SUCCESS;
 	qp->dev->faults.count++;
 	return status;
+}
+
+void ibal__soft_slow_call(const struct soft_dev *dev)
+{
+	struct timespec end;
+
+	if (likely(!dev->config.slow_us))
+		return;
+	end = clock_timespec(clock_now() + dev->config.slow_us * (NS_PER_MS / 1000));
+	while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &end, NULL) == EINTR)
+		;
 }

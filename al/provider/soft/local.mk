@@ -1,3 +1,4 @@
+lib_sources += al/provider/soft/blocks.c
 lib_sources += al/provider/soft/complete.c
 lib_sources += al/provider/soft/control.c
 lib_sources += al/provider/soft/cq.c

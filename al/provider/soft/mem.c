@@ -44,7 +44,7 @@ int ibal__soft_alloc_pd(struct adapter *adapter, struct ibv_pd **pd)
 int ibal__soft_dealloc_pd(struct ibv_pd *pd)
 {
 	struct soft_dev *dev = soft_dev_of(pd->context);
-	int err = soft_fault(dev, IBAL_SOFT_DESTROY, NULL);
+	int err = soft_begin_destroy(dev);
 
 	if (err)
 		return err;
@@ -142,7 +142,7 @@ int ibal__soft_reg_mr(struct ibv_pd *pd, void *addr, size_t length, unsigned acc
 int ibal__soft_dereg_mr(struct ibv_mr *native)
 {
 	struct soft_dev *dev = soft_dev_of(native->context);
-	int err = soft_fault(dev, IBAL_SOFT_DESTROY, NULL);
+	int err = soft_begin_destroy(dev);
 
 	if (err)
 		return err;

@@ -24,6 +24,8 @@ void ibal__soft_unplug(struct soft_dev *dev);
 uint64_t ibal__soft_rng_next(uint64_t *rng);
 int ibal__soft_draw_fault(struct soft_dev *dev, enum ibal_soft_call call, uint64_t *rng);
 enum ibv_wc_status ibal__soft_draw_status(struct soft_qp *qp, enum soft_queue queue);
+/* Sleeps for as long as the word "slow" says. Call it with no lock held: the data path goes on. */
+void ibal__soft_slow_call(const struct soft_dev *dev);
 
 /* mem.c */
 int ibal__soft_alloc_pd(struct adapter *adapter, struct ibv_pd **pd);
@@ -100,6 +102,13 @@ static inline bool soft_is_injecting(const struct soft_dev *dev)
 static inline int soft_fault(struct soft_dev *dev, enum ibal_soft_call call, uint64_t *rng)
 {
 	return soft_is_injecting(dev) ? ibal__soft_draw_fault(dev, call, rng) : 0;
+}
+
+/* How every destroy starts. It returns the error to fail with, or 0. */
+static inline int soft_begin_destroy(struct soft_dev *dev)
+{
+	ibal__soft_slow_call(dev);
+	return soft_fault(dev, IBAL_SOFT_DESTROY, NULL);
 }
 
 /* The device has gone, and makes no further entry or event. */

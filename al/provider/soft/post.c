@@ -104,6 +104,7 @@ int ibal__soft_post_send(struct ibv_qp *native, struct ibv_send_wr *wr, struct i
 	int err = 0;
 
 	soft_qp_lock(qp);
+	soft_ring_rewind(&qp->sq);
 	for (struct ibv_send_wr *next = wr; next; next = next->next) {
 		err = check_postable(qp, next);
 		if (likely(!err))

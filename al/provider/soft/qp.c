@@ -197,7 +197,7 @@ int ibal__soft_destroy_qp(struct ibv_qp *native)
 {
 	struct soft_qp *qp = soft_qp_of(native);
 	struct soft_dev *dev = qp->dev;
-	int err = soft_fault(dev, IBAL_SOFT_DESTROY, NULL);
+	int err = soft_begin_destroy(dev);
 
 	if (err)
 		return err;

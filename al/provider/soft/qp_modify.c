@@ -120,6 +120,7 @@ int ibal__soft_modify_qp(struct ibv_qp *native, const struct ibv_qp_attr *attr, 
 	struct soft_qp *qp = soft_qp_of(native);
 	int err;
 
+	ibal__soft_slow_call(qp->dev);
 	soft_qp_lock(qp);
 	err = soft_fault(qp->dev, IBAL_SOFT_MODIFY, &qp->rng);
 	if (!err)

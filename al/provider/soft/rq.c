@@ -36,6 +36,7 @@ static int enqueue(struct soft_ring *ring, uint32_t max_sge, const struct ibv_re
 int ibal__soft_ring_post_recvs(struct soft_dev *dev, uint64_t *rng, struct soft_ring *ring,
 			       uint32_t max_sge, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
 {
+	soft_ring_rewind(ring);
 	for (; wr; wr = wr->next) {
 		int err = soft_fault(dev, IBAL_SOFT_POST_RECV, rng);
 
@@ -191,7 +192,7 @@ int ibal__soft_destroy_srq(struct ibv_srq *native)
 {
 	struct soft_srq *srq = soft_srq_of(native);
 	struct soft_dev *dev = soft_dev_of(native->context);
-	int err = soft_fault(dev, IBAL_SOFT_DESTROY, NULL);
+	int err = soft_begin_destroy(dev);
 
 	if (err)
 		return err;

@@ -20,6 +20,7 @@
 #include <sys/uio.h>
 
 #include "al/provider/provider.h"
+#include "al/provider/soft/blocks.h"
 #include "al/provider/soft/qp_list.h"
 #include "al/provider/soft/table.h"
 #include "complib/list.h"
@@ -40,7 +41,7 @@
 /* What the words of the device's name ask for. */
 struct soft_config {
 	unsigned quirks; /* enum ibal_soft_quirk */
-	uint64_t seed, one_in, unit, stall_ms, mpa;
+	uint64_t seed, one_in, unit, stall_ms, mpa, slow_us;
 };
 
 struct soft_faults {
@@ -81,7 +82,7 @@ struct soft_dev {
 	struct ibal_task deferred_task;
 	atomic_bool deferred_due;
 
-	_Alignas(CACHE_LINE) void *_Atomic spare_blocks[16]; /* that its connections borrow */
+	_Alignas(CACHE_LINE) struct soft_blocks blocks;
 };
 
 struct soft_entry {
@@ -130,6 +131,7 @@ struct soft_polled {
 struct soft_ring {
 	char *entries;
 	uint32_t stride, mask, depth, head, tail;
+	uint32_t base; /* an index that falls on the first entry */
 };
 
 struct soft_send {
@@ -274,12 +276,19 @@ static inline void soft_qp_unlock(struct soft_qp *qp)
 
 static inline void *soft_ring_at(const struct soft_ring *ring, uint32_t index)
 {
-	return ring->entries + (size_t)(index & ring->mask) * ring->stride;
+	return ring->entries + (size_t)((index - ring->base) & ring->mask) * ring->stride;
 }
 
 static inline uint32_t soft_ring_count(const struct soft_ring *ring)
 {
 	return ring->tail - ring->head;
+}
+
+/* Starting again whenever it is empty leaves most of a deep ring untouched, and so not resident. */
+static inline void soft_ring_rewind(struct soft_ring *ring)
+{
+	if (!soft_ring_count(ring))
+		ring->base = ring->tail;
 }
 
 /* Whether a request writes to its own buffers, and so counts against the read depths. */

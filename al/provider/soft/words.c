@@ -8,6 +8,7 @@
 
 #define DEFAULT_SEED 1
 #define DEFAULT_STALL_MS 30000
+#define MOST_SLOW_US 10000000
 
 #define MLX5                                                                                \
 	(IBAL_SOFT_ERASED | IBAL_SOFT_JUNK | IBAL_SOFT_ASYNC_FLUSH | IBAL_SOFT_LAZY_SLOTS | \
@@ -79,6 +80,8 @@ static const struct ibal_soft_word words[] = {
 	{ "stall", IBAL_SOFT_WORD_SETTING, 0,
 	  "milliseconds for which a connection's peer may stall; the default is 30000, and 0 no limit" },
 	{ "mpa", IBAL_SOFT_WORD_SETTING, 0, "the MPA revision to connect with; the default is 2" },
+	{ "slow", IBAL_SOFT_WORD_SETTING, 0,
+	  "microseconds that each destroy and each modify takes" },
 };
 
 const struct ibal_soft_word *ibal_soft_get_word(unsigned index)
@@ -131,6 +134,9 @@ static int parse_setting(const char *name, const char *text, const char *end,
 	} else if (!strcmp(name, "mpa")) {
 		value = &config->mpa;
 		most = 2;
+	} else if (!strcmp(name, "slow")) {
+		value = &config->slow_us;
+		most = MOST_SLOW_US;
 	}
 	errno = 0;
 	if (text[0] == '=' && text[1] >= '0' && text[1] <= '9')

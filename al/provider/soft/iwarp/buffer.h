@@ -1,15 +1,12 @@
-/*
- * The private memory in which frames are built and checked. A connection borrows a block from its
- * device only while it has bytes in hand, so an idle one holds none and a busy one allocates none.
- */
+/* The private memory in which frames are built and checked: a block that the device lends. */
 #ifndef AL_PROVIDER_SOFT_IWARP_BUFFER_H
 #define AL_PROVIDER_SOFT_IWARP_BUFFER_H
 
 #include "al/provider/soft/iwarp/mpa.h"
 #include "al/provider/soft/soft.h"
 
-/* Four of the longest frames: few system calls, and still in the processor's cache. */
-#define IWARP_BUFFER_SIZE ((size_t)4 * MPA_FRAME_MAX)
+#define IWARP_BUFFER_SIZE SOFT_BLOCK_SIZE
+_Static_assert(IWARP_BUFFER_SIZE == (size_t)4 * MPA_FRAME_MAX, "a block is four whole frames");
 
 struct iwarp_buffer {
 	uint8_t *block;
@@ -22,8 +19,19 @@ static inline size_t iwarp_buffer_count(const struct iwarp_buffer *buffer)
 }
 
 /* Gives the buffer a block unless it has one. false: out of memory. */
-bool ibal__iwarp_buffer_borrow(struct iwarp_buffer *buffer, struct soft_dev *dev);
+static inline bool iwarp_buffer_borrow(struct iwarp_buffer *buffer, struct soft_dev *dev)
+{
+	if (!buffer->block)
+		buffer->block = ibal__soft_block_borrow(&dev->blocks);
+	return buffer->block;
+}
+
 /* Empties the buffer, and gives back its block if it has one. */
-void ibal__iwarp_buffer_return(struct iwarp_buffer *buffer, struct soft_dev *dev);
+static inline void iwarp_buffer_return(struct iwarp_buffer *buffer, struct soft_dev *dev)
+{
+	if (buffer->block)
+		ibal__soft_block_return(&dev->blocks, buffer->block);
+	*buffer = (struct iwarp_buffer){ 0 };
+}
 
 #endif

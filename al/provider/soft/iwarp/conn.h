@@ -77,9 +77,16 @@ struct iwarp_rx {
 	__be32 immediate;
 };
 
-/* Ticks of the timer since each direction last got anywhere. */
+/*
+ * A stall is timed in ticks, so that the data path neither reads the clock nor moves a timer. The
+ * peer may run in the same loop, so a tick that the loop reaches late counts for less.
+ */
+#define IWARP_TICKS_PER_STALL 4
+#define IWARP_LATE_TICKS_PER_TICK 4
+
 struct iwarp_stall {
-	uint8_t tx, rx;
+	uint64_t late_at; /* the next tick is late if it comes after this */
+	uint8_t tx, rx;	  /* time since each direction last got anywhere, in late ticks */
 	bool ticking;
 };
 

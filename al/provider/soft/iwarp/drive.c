@@ -9,8 +9,6 @@
 #include "al/provider/soft/iwarp/tcp.h"
 
 #define WRITES_PER_TURN 4
-/* A stall is timed in ticks, so that the data path neither reads the clock nor moves a timer. */
-#define TICKS_PER_STALL 4
 #define NUDGE_MS 250
 
 static void transmit(struct iwarp_conn *conn)
@@ -50,7 +48,7 @@ static void receive(struct iwarp_conn *conn)
 	struct iwarp_buffer *buffer = &conn->rx.buffer;
 	ssize_t got;
 
-	if (unlikely(!ibal__iwarp_buffer_borrow(buffer, conn->qp->dev))) {
+	if (unlikely(!iwarp_buffer_borrow(buffer, conn->qp->dev))) {
 		ibal__iwarp_lost(conn, -ENOMEM);
 		return;
 	}
@@ -69,7 +67,7 @@ static void receive(struct iwarp_conn *conn)
 		ibal__iwarp_lost(conn, (int)got);
 	}
 	if (!iwarp_buffer_count(buffer) || conn->phase == IWARP_ENDED)
-		ibal__iwarp_buffer_return(buffer, conn->qp->dev);
+		iwarp_buffer_return(buffer, conn->qp->dev);
 }
 
 /* An unfinished Send holds a receive, which on an SRQ is lost to every other connection. */
@@ -95,13 +93,15 @@ static bool awaits_room(const struct iwarp_conn *conn)
 static void start_ticking(struct iwarp_conn *conn)
 {
 	uint64_t stall_ms = conn->qp->dev->config.stall_ms;
-	int delay_ms = (int)((stall_ms + TICKS_PER_STALL - 1) / TICKS_PER_STALL);
+	int delay_ms = (int)((stall_ms + IWARP_TICKS_PER_STALL - 1) / IWARP_TICKS_PER_STALL);
 
 	if (conn->unheard && (!delay_ms || delay_ms > NUDGE_MS))
 		delay_ms = NUDGE_MS;
 	if (!delay_ms)
 		return;
 	conn->stall.ticking = true;
+	/* Timers have whole milliseconds. */
+	conn->stall.late_at = ibal_now() + (2 * (uint64_t)delay_ms + 1) * NS_PER_MS;
 	ibal_task_set_timer(&conn->cm->task, delay_ms);
 }
 
@@ -145,6 +145,8 @@ static void nudge(struct iwarp_conn *conn)
 static void tick(struct iwarp_conn *conn)
 {
 	struct iwarp_stall *stall = &conn->stall;
+	const uint8_t limit = IWARP_TICKS_PER_STALL * IWARP_LATE_TICKS_PER_TICK;
+	const uint8_t passed = ibal_now() > stall->late_at ? 1 : IWARP_LATE_TICKS_PER_TICK;
 
 	stall->ticking = false;
 	if (conn->unheard) {
@@ -153,11 +155,11 @@ static void tick(struct iwarp_conn *conn)
 	}
 	if (!conn->qp->dev->config.stall_ms)
 		return;
-	stall->tx = awaits_room(conn) ? stall->tx + 1 : 0;
-	stall->rx = awaits_input(conn) ? stall->rx + 1 : 0;
-	if (stall->tx > TICKS_PER_STALL)
+	stall->tx = awaits_room(conn) ? (uint8_t)(stall->tx + passed) : 0;
+	stall->rx = awaits_input(conn) ? (uint8_t)(stall->rx + passed) : 0;
+	if (stall->tx > limit)
 		ibal__iwarp_abort(conn, -ETIMEDOUT, "the peer has stopped reading");
-	else if (stall->rx > TICKS_PER_STALL)
+	else if (stall->rx > limit)
 		ibal__iwarp_abort(conn, -ETIMEDOUT,
 				  iwarp_buffer_count(&conn->rx.buffer)
 					  ? "the rest of a frame never came"
@@ -169,11 +171,15 @@ void ibal__iwarp_run(void *arg, unsigned reasons)
 	struct iwarp_conn *conn = arg;
 
 	soft_qp_lock(conn->qp);
-	if (conn->phase != IWARP_ENDED && ((reasons & IBAL_TASK_READABLE) || conn->tx.error))
+	/* A timer can run ahead of a socket that is ready, so try both directions before a tick. */
+	if (conn->phase != IWARP_ENDED &&
+	    ((reasons & (IBAL_TASK_READABLE | IBAL_TASK_TIMER)) || conn->tx.error))
 		receive(conn);
-	if (conn->phase != IWARP_ENDED && (reasons & IBAL_TASK_TIMER))
-		tick(conn);
 	ibal__iwarp_push(conn);
+	if (conn->phase != IWARP_ENDED && (reasons & IBAL_TASK_TIMER)) {
+		tick(conn);
+		ibal__iwarp_push(conn);
+	}
 	soft_qp_unlock(conn->qp);
 }
 

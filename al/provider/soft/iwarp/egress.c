@@ -22,7 +22,7 @@ bool ibal__iwarp_write(struct iwarp_conn *conn)
 			return false;
 		tx->taken = tx->framed;
 	}
-	ibal__iwarp_buffer_return(&tx->buffer, conn->qp->dev);
+	iwarp_buffer_return(&tx->buffer, conn->qp->dev);
 	return true;
 }
 

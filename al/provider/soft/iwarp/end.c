@@ -90,7 +90,7 @@ void ibal__iwarp_terminate(struct iwarp_conn *conn, int cause, enum iwarp_fault 
 			   const uint8_t *culprit)
 {
 	struct iwarp_buffer *buffer = &conn->tx.buffer;
-	bool can_tell = ibal__iwarp_buffer_borrow(buffer, conn->qp->dev);
+	bool can_tell = iwarp_buffer_borrow(buffer, conn->qp->dev);
 	char why[WHY_SIZE];
 
 	if (can_tell)
@@ -220,8 +220,8 @@ int ibal__iwarp_close(struct cm_conn *cm, bool force)
 		ibal__tcp_close(conn->fd);
 	}
 	ibal__soft_qp_detach(conn->qp);
-	ibal__iwarp_buffer_return(&conn->tx.buffer, conn->qp->dev);
-	ibal__iwarp_buffer_return(&conn->rx.buffer, conn->qp->dev);
+	iwarp_buffer_return(&conn->tx.buffer, conn->qp->dev);
+	iwarp_buffer_return(&conn->rx.buffer, conn->qp->dev);
 	free(conn);
 	return 0;
 }

@@ -1,4 +1,3 @@
-lib_sources += al/provider/soft/iwarp/buffer.c
 lib_sources += al/provider/soft/iwarp/ddp.c
 lib_sources += al/provider/soft/iwarp/drive.c
 lib_sources += al/provider/soft/iwarp/egress.c

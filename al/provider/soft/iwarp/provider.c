@@ -14,7 +14,7 @@ static size_t max_private_data(const struct adapter *adapter, enum cm_message me
 
 static void free_conn(struct iwarp_conn *conn)
 {
-	ibal__iwarp_buffer_return(&conn->tx.buffer, conn->qp->dev);
+	iwarp_buffer_return(&conn->tx.buffer, conn->qp->dev);
 	free(conn);
 }
 
@@ -33,7 +33,7 @@ static struct iwarp_conn *new_conn(struct cm_conn *cm)
 	conn->terms.ird = (uint16_t)ird;
 	conn->terms.ord = (uint16_t)min_u32(cm->path.initiator_depth, SOFT_MAX_RD_ATOMIC);
 	conn->response_mask = slots - 1;
-	if (!ibal__iwarp_buffer_borrow(&conn->tx.buffer, conn->qp->dev)) {
+	if (!iwarp_buffer_borrow(&conn->tx.buffer, conn->qp->dev)) {
 		free(conn);
 		return NULL;
 	}

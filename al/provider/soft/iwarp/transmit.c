@@ -20,7 +20,7 @@ static bool has_room(struct iwarp_conn *conn, size_t payload_len)
 {
 	struct iwarp_buffer *buffer = &conn->tx.buffer;
 
-	if (unlikely(!ibal__iwarp_buffer_borrow(buffer, conn->qp->dev))) {
+	if (unlikely(!iwarp_buffer_borrow(buffer, conn->qp->dev))) {
 		ibal__iwarp_lost(conn, -ENOMEM);
 		return false;
 	}

@@ -1,0 +1,34 @@
+/*
+ * The large blocks of private memory that a device's connections borrow while they have bytes in
+ * hand. An idle connection therefore has none, and a busy one allocates none. Blocks that nobody
+ * has needed for a second go back to the system.
+ */
+#ifndef AL_PROVIDER_SOFT_BLOCKS_H
+#define AL_PROVIDER_SOFT_BLOCKS_H
+
+#include <ibal/class.h>
+#include <pthread.h>
+
+#include "complib/list.h"
+
+/* Four of iWARP's longest frames: few system calls, and still in the processor's cache. */
+#define SOFT_BLOCK_SIZE ((size_t)4 * 65544)
+
+struct soft_blocks {
+	pthread_mutex_t lock; /* innermost */
+	struct list spare;    /* the last to come back is first, being warm */
+	uint32_t count;
+	uint32_t unneeded; /* the lowest that count has been since the timer was set */
+	bool timer_set;
+	struct ibal_task timer;
+};
+
+/* object is the state of the object that the timer belongs to. */
+void ibal__soft_blocks_init(struct soft_blocks *blocks, void *object);
+void ibal__soft_blocks_destroy(struct soft_blocks *blocks);
+
+/* NULL: out of memory. */
+void *ibal__soft_block_borrow(struct soft_blocks *blocks);
+void ibal__soft_block_return(struct soft_blocks *blocks, void *block);
+
+#endif
