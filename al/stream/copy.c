@@ -3,6 +3,21 @@
 
 #include "al/stream/stream.h"
 
+/*
+ * memcpy() uses "rep movsb" for more than 2 KiB. On AMD's Zen that is 20 times slower if the target
+ * lies 1 to 31 bytes further into its page than the source, and a stream that reuses its buffers
+ * would meet that case in every copy.
+ */
+static void copy(void *to, const void *from, size_t length)
+{
+	const size_t lead = ((uintptr_t)to - (uintptr_t)from) % 4096;
+	const size_t piece = unlikely(lead && lead < 32) ? 2048 : length;
+
+	for (size_t done = 0; done < length; done += piece)
+		memcpy((char *)to + done, (const char *)from + done,
+		       min_size(piece, length - done));
+}
+
 /* Each copy is bounded by what the operation's buffer has left, the credit and the ring's end. */
 static void copy_out(struct stream *stream, struct op *op)
 {
@@ -15,8 +30,8 @@ static void copy_out(struct stream *stream, struct op *op)
 		size_t bytes = protocol_run(protocol, offset,
 					    min_size(piece.iov_len, protocol_room(protocol)));
 
-		memcpy(stream->outbox->ring + protocol_index(protocol, offset), piece.iov_base,
-		       bytes);
+		copy(stream->outbox->ring + protocol_index(protocol, offset), piece.iov_base,
+		     bytes);
 		protocol->out.written += bytes;
 		stream->counters.written += bytes;
 		op_advance(op, bytes);
@@ -33,7 +48,7 @@ static void copy_in(struct stream *stream, struct op *op)
 		size_t bytes = protocol_run(protocol, offset,
 					    min_size(piece.iov_len, protocol_unread(protocol)));
 
-		memcpy(piece.iov_base, stream->inbox + protocol_index(protocol, offset), bytes);
+		copy(piece.iov_base, stream->inbox + protocol_index(protocol, offset), bytes);
 		protocol->in.consumed += bytes;
 		stream->counters.read += bytes;
 		op_advance(op, bytes);

@@ -24,14 +24,10 @@ static size_t round_up_to_page(size_t size)
 	return (size + page_size() - 1) / page_size() * page_size();
 }
 
-static size_t outbox_span(const struct stream *stream)
-{
-	return round_up_to_page(sizeof(struct outbox) + stream->attr.window);
-}
-
+/* The inbox follows the outbox's ring. */
 static size_t mapping_size(const struct stream *stream)
 {
-	return outbox_span(stream) + round_up_to_page(stream->attr.window);
+	return sizeof(struct outbox) + 2 * (size_t)stream->attr.window;
 }
 
 int ibal__stream_map(struct stream *stream)
@@ -47,7 +43,7 @@ int ibal__stream_map(struct stream *stream)
 	if (stream->unpinned)
 		madvise(memory, mapping_size(stream), MADV_NOHUGEPAGE);
 	stream->outbox = memory;
-	stream->inbox = (uint8_t *)memory + outbox_span(stream);
+	stream->inbox = stream->outbox->ring + stream->attr.window;
 	return 0;
 }
 

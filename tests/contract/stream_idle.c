@@ -41,10 +41,11 @@ static size_t page_size(void)
 static size_t resident_bytes(struct ring ring)
 {
 	unsigned char pages[2 * WINDOW / 4096];
+	const uintptr_t first = (ring.address - WINDOW) / page_size() * page_size();
 	size_t count = 0;
 
 	/* NOLINTNEXTLINE(performance-no-int-to-ptr) */
-	require_eq(mincore((void *)(uintptr_t)(ring.address - WINDOW), 2 * WINDOW, pages), 0);
+	require_eq(mincore((void *)first, 2 * WINDOW, pages), 0);
 	for (size_t i = 0; i < 2 * WINDOW / page_size(); i++)
 		count += pages[i] & 1;
 	return count * page_size();
