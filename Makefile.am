@@ -33,6 +33,7 @@ EXTRA_DIST = CONTRIBUTING.md
 include include/local.mk
 include complib/local.mk
 include al/core/local.mk
+include al/request/local.mk
 include al/verbs/local.mk
 include al/cm/local.mk
 include al/provider/local.mk

@@ -2,6 +2,7 @@
 #ifndef COMPLIB_HEAP_H
 #define COMPLIB_HEAP_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 struct heap_node {
@@ -13,6 +14,11 @@ struct heap_node {
 struct heap {
 	struct heap_node *top; /* the least key */
 };
+
+static inline bool heap_has(const struct heap *heap, const struct heap_node *node)
+{
+	return heap->top == node || node->prev;
+}
 
 void ibal__heap_add(struct heap *heap, struct heap_node *node, uint64_t key);
 /* Harmless on a node that is zeroed or already removed. */

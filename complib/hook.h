@@ -6,6 +6,7 @@
 #ifndef COMPLIB_HOOK_H
 #define COMPLIB_HOOK_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 /* Each passes the handle of the object that its comment names. */
@@ -22,6 +23,24 @@ enum hook_point {
 	HOOK_POST_RECORDED,  /* the QP or SRQ: the device is about to be called (post lock) */
 	HOOK_POST_DONE,	     /* the QP or SRQ: the device call has just returned (post lock) */
 };
+
+/* Whether this is a build for testing, which can afford checks on the data path. */
+#if defined(IBAL_TEST_HOOKS) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define SANITIZING 1
+#elif defined(__has_feature)
+#define SANITIZING (__has_feature(address_sanitizer) || __has_feature(thread_sanitizer))
+#else
+#define SANITIZING 0
+#endif
+
+/* Set while a pool refills a queue, which any thread may do, even on a single_threaded CQ. */
+extern _Thread_local bool ibal__refilling;
+
+static inline void note_refilling(bool refilling)
+{
+	if (SANITIZING)
+		ibal__refilling = refilling;
+}
 
 #ifdef IBAL_TEST_HOOKS
 

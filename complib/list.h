@@ -60,6 +60,19 @@ static inline struct list *list_pop(struct list *list)
 	return node;
 }
 
+/* Moves the nodes of from, up to and including last, to the end of list. */
+static inline void list_move_front(struct list *list, struct list *from, struct list *last)
+{
+	struct list *first = from->next;
+
+	from->next = last->next;
+	last->next->prev = from;
+	first->prev = list->prev;
+	list->prev->next = first;
+	last->next = list;
+	list->prev = last;
+}
+
 /* Moves every node of from to the end of list. */
 static inline void list_splice(struct list *list, struct list *from)
 {

@@ -29,7 +29,7 @@ static void established(struct cm_conn *cm, const union cm_address *local, const
 	conn->local = *local;
 	lock_release(&conn->lock);
 	ibal_task_set_timer(&conn->task, -1);
-	ibal__qp_connected(conn->qp, data, length);
+	ibal__qp_connected(conn->qp, cm->path.initiator_depth, data, length);
 }
 
 static void end_qp(struct conn *conn, const struct cm_end *end, bool even_if_established)
@@ -43,7 +43,7 @@ static void end_qp(struct conn *conn, const struct cm_end *end, bool even_if_est
 		(void)snprintf(conn->why, sizeof(conn->why), "%s", end->why);
 	lock_release(&conn->lock);
 	if (counts)
-		ibal__qp_end(conn->qp, &(struct qp_end){ .witness = QP_END_REPORT,
+		ibal__qp_end(conn->qp, &(struct qp_end){ .source = QP_END_REPORT,
 							 .status = end->cause,
 							 .reject_reason = end->reject_reason,
 							 .data = end->data,
@@ -155,7 +155,7 @@ static void transport_closing(void *state)
 		return;
 	log_why(conn);
 	if (!is_hung_up(conn) && gate_is_open(ibal_obj_handle(conn->qp)))
-		ibal__qp_hang_up(conn->qp);
+		ibal__qp_disconnect(conn->qp);
 }
 
 static int transport_teardown(void *state)

@@ -6,6 +6,7 @@
 #include <ibal/class.h>
 #include <ibal/pool.h>
 
+#include "complib/hook.h"
 #include "complib/lock.h"
 
 #define DEFAULT_BUFFER_SIZE 4096
@@ -150,9 +151,14 @@ static void claim(struct pool *pool, struct chain *chain)
 
 static int post(const struct chain *chain)
 {
+	int err;
+
 	if (chain->queue.shared)
 		return ibal_srq_post_recv((ibal_srq_t){ chain->queue.obj }, chain->wr);
-	return ibal_qp_post_recv((ibal_qp_t){ chain->queue.obj }, chain->wr);
+	note_refilling(true);
+	err = ibal_qp_post_recv((ibal_qp_t){ chain->queue.obj }, chain->wr);
+	note_refilling(false);
+	return err;
 }
 
 /* Ends each change, so that every way of running dry is seen. */

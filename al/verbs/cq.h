@@ -3,13 +3,10 @@
 #define AL_VERBS_CQ_H
 
 #include "al/verbs/dev.h"
-#include "al/verbs/wq.h"
+#include "al/verbs/queue.h"
 
-#define REAP_BATCH 32
-
-/* A place in a CQ. Each queue that has it counts on from the last, so old entries match nothing. */
-struct cq_place {
-	struct wq *wq;
+/* Each queue that gets an index counts on from the last, so old completions match nothing. */
+struct cq_index {
 	uint64_t next_seq;
 	uint32_t next_free;
 };
@@ -21,38 +18,53 @@ enum cq_notice {
 };
 
 struct cq {
-	struct ibv_cq *native;
+	struct target target; /* first, since the device's events find it by the CQ's context */
 	enum ibal_cq_mode mode;
-	bool tracing;
+	bool traced, single_threaded;
+	atomic_bool has_events;
 
 	/* Held to poll the device and to enter what it gave, and never during a callback. */
-	struct lock lock;
-	bool delivering; /* the handler token */
-	bool missed;	 /* the dispatcher found the token taken */
+	bool delivering; /* some thread runs the handlers, and no other may */
+	bool missed;	 /* the dispatcher came meanwhile, and must come again */
 	bool poll_failed;
-	bool urgent; /* IBAL_CQ_POLL: what is ready deserves even a solicited notice */
+	bool urgent;   /* IBAL_CQ_POLL: what is ready deserves even a solicited notice */
+	int full_poll; /* a poll that gives fewer completions has emptied the device's queue */
+	uint32_t index_mask;
+	struct queue **queues; /* by index */
+	struct list ready;     /* queues that have results, to be served in turn */
+	struct ibv_cq *native;
+	adapter_poll_fn *poll; /* NULL: ibv_poll_cq() */
+	_Atomic uint64_t entries, delivered;
+	struct biased_lock lock;
+	_Atomic uint64_t stale_entries;
+	struct cq_index *indexes;
+	uint32_t index_count, first_free; /* index 0 is never used */
+	struct hash by_qp_num;		  /* receive queues on SRQs */
 	enum cq_notice notice;
-	struct list ready; /* queues that have finished requests, to be served in turn */
-	struct cq_place *places;
-	uint32_t place_count, first_free; /* place 0 is never used */
-	struct hash by_number;		  /* receive queues of QPs on SRQs */
-	_Atomic uint64_t entries, stale_entries, delivered, notifications;
+	bool breakage_seen;
 
-	atomic_bool armed; /* the device's event for the last arming has yet to come */
-	atomic_bool has_events;
-	struct lock event_lock;
-	struct list eventful; /* QPs with events to deliver */
-
-	pthread_mutex_t control; /* for reserving room */
-	_Atomic uint32_t size, reserved;
-	struct list shares; /* the SRQs that have room in it */
+	_Atomic uint32_t most_polls; /* that it can take to empty the device's queue */
+	_Atomic uint64_t notifications;
+	atomic_bool armed;  /* the device's event for the last arming has yet to come */
 	atomic_bool broken; /* by IBV_EVENT_CQ_ERR */
-	bool breakage_seen; /* by the task */
+	struct lock event_lock;
+	struct list eventful; /* queues whose objects have events to deliver */
+
+	/* See ibal__cq_suspend(), and create_unlocked_cq in struct provider. */
+	pthread_mutex_t suspend;
+	bool needs_suspending;
+	struct ibv_td *domain;
+	struct biased_lock doorbell; /* the post lock of the send queues in that domain */
+	_Atomic uintptr_t occupant;  /* see cq_enter() */
+
+	pthread_mutex_t room;
+	_Atomic uint32_t size, reserved;
+	struct hash shares; /* the SRQs that have room in it */
 	bool overcommit;
+	bool has_spare; /* the device's queue is larger than size, for SRQ buffers in doubt */
 
 	struct dev *dev;
 	int comp_vector;
-	struct target target;
 	struct inbox inbox;
 	struct ibal_task task;
 	void (*on_notify)(ibal_cq_t cq, void *context);
@@ -61,57 +73,81 @@ struct cq {
 
 extern const struct ibal_class ibal__cq_class;
 
-/* cq_room.c */
+/* cq_setup.c */
 
-/* What to ask of the device for a CQ that is to hold so many requests. */
-int ibal__cq_native_size(const struct dev *dev, uint32_t size);
-/* Reserves the queue's room, and gives it a place. It sets error text. */
-int ibal__cq_attach(struct wq *wq);
-/* Lets entries of an SRQ find the queue, once its QP has a number. */
-void ibal__cq_map(struct wq *wq);
-/* Undoes both. It needs no memory, and is harmless if the attach failed or was not tried. */
-void ibal__cq_detach(struct wq *wq);
+/* Reserves the queue's room, and attaches it. It sets error text. */
+int ibal__cq_reserve(struct queue *queue, enum wr_id_kind kind);
+/* Undoes that. It needs no memory, and is harmless if the reservation failed or was not tried. */
+void ibal__cq_unreserve(struct queue *queue);
 
-/* cq_reap.c */
+/* cq.c. Unless it says otherwise, each takes the CQ's lock, and calls no user. */
 
-/* Under the lock. After a negative result, ibal__cq_poll_failed() gives that of the reap. */
-static ALWAYS_INLINE int cq_poll_device(struct cq *cq, struct ibv_wc wc[REAP_BATCH])
+/* For a new CQ, whose dev and options are set: before its native is made, and after. */
+int ibal__cq_init(struct cq *cq);
+void ibal__cq_start(struct cq *cq);
+
+/* Gives the queue an index, and starts its ring. It sets error text. */
+int ibal__cq_attach(struct queue *queue, enum wr_id_kind kind);
+/* Lets an SRQ's completions find the queue, once its QP has a number. */
+void ibal__cq_map(struct queue *queue);
+/* Undoes both, for a queue that has no request left. */
+void ibal__cq_detach(struct queue *queue);
+
+/* Enters in their queues all the completions that the device held when the call began. */
+void ibal__cq_reap(struct cq *cq);
+/* The same for a poster, who must not wait while polling is suspended. */
+void ibal__cq_reap_without_waiting(struct cq *cq);
+/*
+ * Brackets a native call that is not safe beside a poll, if the CQ has such calls. Meanwhile polls
+ * find nothing, and do not wait. Suspend two CQs in the order of their addresses.
+ */
+void ibal__cq_suspend(struct cq *cq);
+void ibal__cq_resume(struct cq *cq);
+
+/* Keeps the queue's results back, or lets them be delivered. */
+void ibal__cq_pause(struct queue *queue, bool paused);
+/* Finishes as flushed every request from seq onwards. The device must not have them. */
+void ibal__cq_flush(struct queue *queue, uint64_t seq);
+/* The same for all that are left. From here on, an SRQ's buffers pass the queue by. */
+void ibal__cq_flush_all(struct queue *queue);
+/* Turns the receives that have succeeded, and are being kept back, into flushes. */
+void ibal__cq_void(struct queue *queue);
+/* Takes back the requests from seq onwards, which the device has refused. Under the post lock. */
+void ibal__cq_retract(struct queue *queue, uint64_t seq);
+/* Passes the results of a paused queue to on_reclaim, which may be NULL. It calls the user. */
+void ibal__cq_reclaim(struct queue *queue, ibal_reclaim_fn *on_reclaim);
+
+/* Each returns false if there is nothing to wait for. Otherwise the waiter will be woken. */
+
+/* Until every request that has been posted is back; the waiter is queue->returned. */
+bool ibal__cq_await_all(struct queue *queue);
+/* Until the ring's head has reached that number; the waiter is queue->room. */
+bool ibal__cq_await_room(struct queue *queue, uint64_t head);
+key_await_fn ibal__cq_await_key;
+
+/* Whether the device still has some of the queue's requests. */
+bool ibal__cq_is_pending(struct queue *queue);
+/* Whether someone waits for silent sends that nobody has a reason to poll for. */
+bool ibal__cq_needs_reaping(struct queue *queue);
+
+/* Has the queue's deliver_event called. It only takes note, so it is safe under any lock. */
+void ibal__cq_announce(struct queue *queue);
+
+/*
+ * Brackets a user's call on a single_threaded CQ or its QPs. A build with sanitizers reports a
+ * second thread; other builds have no code here. Use the result with ON_EXIT(cq_leave).
+ */
+struct cq *ibal__cq_occupy(struct cq *cq);
+
+static ALWAYS_INLINE struct cq *cq_enter(struct cq *cq)
 {
-	int count = ibv_poll_cq(cq->native, REAP_BATCH, wc);
-
-	if (likely(count >= 0)) {
-		cq->poll_failed = false;
-		counter_add(&cq->entries, (uint64_t)count);
-	}
-	return count;
+	return SANITIZING && cq->single_threaded ? ibal__cq_occupy(cq) : NULL;
 }
 
-int ibal__cq_poll_failed(struct cq *cq);
-/* Under the lock: polls the device once. A result of REAP_BATCH means that there may be more. */
-int ibal__cq_reap(struct cq *cq);
-/* Without the lock: reaps all that the device held when the call began, for later delivery. */
-void ibal__cq_reap_all(struct cq *cq);
-/* Under the lock: has the dispatcher come for what is ready, if that is its job. */
-void ibal__cq_kick(struct cq *cq);
-/* Under the lock: entries have been lost, so no QP of the CQ can go on. */
-void ibal__cq_fail_qps(struct cq *cq);
-/* Asks for the device's event. If it refuses, the task is run by a timer in its place. */
-void ibal__cq_arm_device(struct cq *cq, bool solicited_only);
-
-/* The polls that a whole CQ takes, which bounds a search for something to deliver. */
-static inline uint32_t cq_reap_limit(const struct cq *cq)
+static ALWAYS_INLINE void cq_leave(struct cq *const *occupied)
 {
-	/* The device's queue is twice the size at most, and may be rounded up to twice that. */
-	return load_relaxed(&cq->size) / (REAP_BATCH / 4) + 2;
+	if (SANITIZING && *occupied)
+		store_relaxed(&(*occupied)->occupant, 0);
 }
-
-/* cq_deliver.c: the CQ's task. */
-void ibal__cq_run(void *arg, unsigned reasons);
-
-/* cq_poll.c: from the task, calls on_notify if it is due. */
-void ibal__cq_notify(struct cq *cq);
-
-/* The error for a call that is not for the CQ's mode, or that has a negative count. */
-int ibal__cq_refuse(const struct cq *cq, const char *call, int count);
 
 #endif

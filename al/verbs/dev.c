@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "al/core/class_ext.h"
+#include "al/verbs/keys.h"
 
 #define MAX_MESSAGE (UINT32_C(1) << 31)
 
@@ -13,6 +13,120 @@ int ibal__dev_check(const struct dev *dev)
 	return ibal_set_error(
 		-ENODEV, "the device %s has gone: destroy it, and open it again when it returns",
 		dev_name(dev));
+}
+
+int ibal__target_add(struct dev *dev, struct target *target, void *state,
+		     void (*raise)(void *state, enum ibv_event_type type))
+{
+	int err;
+
+	pthread_mutex_lock(&dev->lock);
+	err = ibal__dev_check(dev);
+	if (!err) {
+		target->state = state;
+		target->raise = raise;
+		ibal__hash_add(&dev->by_state, &target->node, (uintptr_t)state);
+		list_append(&dev->targets, &target->link);
+	}
+	pthread_mutex_unlock(&dev->lock);
+	return err;
+}
+
+void ibal__target_remove(struct dev *dev, struct target *target)
+{
+	if (!target->state)
+		return;
+	pthread_mutex_lock(&dev->lock);
+	ibal__hash_remove(&dev->by_state, &target->node);
+	list_remove(&target->link);
+	target->state = NULL;
+	pthread_mutex_unlock(&dev->lock);
+}
+
+static void lose_device(struct adapter *adapter)
+{
+	struct dev *dev = container_of(adapter, struct dev, adapter);
+
+	pthread_mutex_lock(&dev->lock);
+	if (!atomic_exchange(&dev->lost, true)) {
+		ibal_task_defer(&dev->task);
+		for (const struct list *at = dev->targets.next; at != &dev->targets;
+		     at = at->next) {
+			const struct target *target = container_of(at, struct target, link);
+
+			target->raise(target->state, IBV_EVENT_DEVICE_FATAL);
+		}
+	}
+	pthread_mutex_unlock(&dev->lock);
+}
+
+static void on_cq_event(struct ibv_cq *cq)
+{
+	const struct target *target = cq->cq_context;
+
+	target->notify(target->state);
+}
+
+static void on_queued_cq_event(struct adapter *adapter, struct ibv_cq *cq)
+{
+	struct dev *dev = container_of(adapter, struct dev, adapter);
+
+	/* A lost device gets no new target, so nothing else can have the address of the state. */
+	pthread_mutex_lock(&dev->lock);
+	if (!dev->lost || hash_find(&dev->by_state, (uintptr_t)cq->cq_context))
+		on_cq_event(cq);
+	pthread_mutex_unlock(&dev->lock);
+}
+
+/* A host's own objects have contexts of any value, so look it up before trusting it. */
+static int raise_on(struct dev *dev, const void *context, enum ibv_event_type type)
+{
+	const struct hash_node *node;
+
+	pthread_mutex_lock(&dev->lock);
+	node = hash_find(&dev->by_state, (uintptr_t)context);
+	if (node) {
+		const struct target *target = container_of(node, struct target, node);
+
+		target->raise(target->state, type);
+	}
+	pthread_mutex_unlock(&dev->lock);
+	return node ? 0 : -ENOENT;
+}
+
+static int on_async_event(struct adapter *adapter, const struct ibv_async_event *event)
+{
+	struct dev *dev = container_of(adapter, struct dev, adapter);
+	enum ibv_event_type type = event->event_type;
+
+	switch (type) {
+	case IBV_EVENT_CQ_ERR:
+		return raise_on(dev, event->element.cq ? event->element.cq->cq_context : NULL,
+				type);
+	case IBV_EVENT_QP_FATAL:
+	case IBV_EVENT_QP_REQ_ERR:
+	case IBV_EVENT_QP_ACCESS_ERR:
+	case IBV_EVENT_COMM_EST:
+	case IBV_EVENT_SQ_DRAINED:
+	case IBV_EVENT_PATH_MIG:
+	case IBV_EVENT_PATH_MIG_ERR:
+	case IBV_EVENT_QP_LAST_WQE_REACHED:
+		return raise_on(dev, event->element.qp ? event->element.qp->qp_context : NULL,
+				type);
+	case IBV_EVENT_SRQ_ERR:
+	case IBV_EVENT_SRQ_LIMIT_REACHED:
+		return raise_on(dev, event->element.srq ? event->element.srq->srq_context : NULL,
+				type);
+	case IBV_EVENT_WQ_FATAL:
+		return -ENOENT;
+	case IBV_EVENT_DEVICE_FATAL:
+		lose_device(adapter);
+		return 0;
+	default:
+		ibal__inbox_add(&dev->inbox, type, (uint8_t)event->element.port_num);
+		ibal_task_defer(&dev->task);
+		return 0;
+	}
 }
 
 static bool sounds_gone(int err)
@@ -28,7 +142,7 @@ bool ibal__dev_has_gone(struct dev *dev, int err)
 		return false;
 	/* The event may be unread yet, or be the host's to read. */
 	if (!dev->lost && sounds_gone(dev_provider(dev)->query_device(&dev->adapter, &attr)))
-		ibal__adapter_lost(&dev->adapter);
+		lose_device(&dev->adapter);
 	return dev->lost;
 }
 
@@ -74,7 +188,7 @@ static void run(void *arg, unsigned reasons)
 	struct dev *dev = arg;
 
 	(void)reasons;
-	ibal__inbox_deliver(&dev->inbox, dev, dev->on_event);
+	ibal__inbox_deliver(&dev->inbox, INBOX_SIZE, dev, dev->on_event);
 	if (!dev->lost || dev->loss_told)
 		return;
 	dev->loss_told = true;
@@ -120,10 +234,10 @@ const struct ibal_class ibal__dev_class = {
 };
 
 static const struct adapter_upcalls upcalls = {
-	.cq_event = ibal__adapter_cq_event,
-	.queued_cq_event = ibal__adapter_queued_cq_event,
-	.async_event = ibal__adapter_async_event,
-	.lost = ibal__adapter_lost,
+	.cq_event = on_cq_event,
+	.queued_cq_event = on_queued_cq_event,
+	.async_event = on_async_event,
+	.lost = lose_device,
 };
 
 static int dev_new(ibal_t al, const struct provider *provider, const struct ibal_dev_attr *attr,
@@ -131,9 +245,14 @@ static int dev_new(ibal_t al, const struct provider *provider, const struct ibal
 {
 	void *state, *root;
 	struct dev *dev;
-	int err = ibal__child_new(&ibal__dev_class, al.obj, &ibal__instance_class,
-				  attr ? &attr->obj : NULL, &state, &root);
+	int err = ibal__keys_start();
 
+	if (err) {
+		ibal_set_error(err, "cannot register a fork handler: %s", ibal__strerror(err));
+		return err;
+	}
+	err = ibal__child_new(&ibal__dev_class, al.obj, &ibal__instance_class,
+			      attr ? &attr->obj : NULL, &state, &root);
 	if (err)
 		return err;
 	dev = state;
@@ -195,6 +314,22 @@ int ibal_dev_adopt(ibal_t al, struct ibv_context *native, const struct ibal_dev_
 		return err;
 	err = dev_provider(state)->adopt(&state->adapter, native, attr && attr->take_events);
 	return ibal__child_finish(state, err ? err : learn_limits(state), &dev->obj);
+}
+
+int ibal_dev_feed_event(ibal_dev_t dev, const struct ibv_async_event *event)
+{
+	int err;
+	struct dev *state = gate_enter(dev.obj, &ibal__dev_class, &err);
+
+	if (!state)
+		return err;
+	if (!event)
+		err = ibal__fail_null("ibal_dev_feed_event", "event");
+	else if (on_async_event(&state->adapter, event))
+		err = ibal_set_error(-ENOENT, "the event (%s) is not about an object of %s",
+				     ibv_event_type_str(event->event_type), ibal_obj_name(state));
+	gate_unpin(dev.obj);
+	return err;
 }
 
 int ibal_dev_list(struct ibal_dev_info *list, int room)

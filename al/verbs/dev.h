@@ -1,4 +1,4 @@
-/* Devices. */
+/* Devices, and the routing of their events to the objects that they are about. */
 #ifndef AL_VERBS_DEV_H
 #define AL_VERBS_DEV_H
 
@@ -6,8 +6,21 @@
 
 #include "al/core/class_ext.h"
 #include "al/provider/provider.h"
-#include "al/verbs/async.h"
+#include "al/verbs/event.h"
 #include "al/verbs/object.h"
+#include "complib/hash.h"
+#include "complib/list.h"
+
+/* A CQ, QP or SRQ, as its device knows it. A CQ's state begins with this. */
+struct target {
+	struct hash_node node;
+	struct list link;
+	void *state;
+	/* Takes note, under the device's lock. Losing the device is IBV_EVENT_DEVICE_FATAL. */
+	void (*raise)(void *state, enum ibv_event_type type);
+	/* For a CQ: takes note of a completion event. */
+	void (*notify)(void *state);
+};
 
 struct dev {
 	struct adapter adapter;
@@ -39,11 +52,6 @@ static inline const char *dev_name(const struct dev *dev)
 	return dev->adapter.info.name;
 }
 
-void ibal__adapter_cq_event(struct ibv_cq *cq);
-void ibal__adapter_queued_cq_event(struct adapter *adapter, struct ibv_cq *cq);
-int ibal__adapter_async_event(struct adapter *adapter, const struct ibv_async_event *event);
-void ibal__adapter_lost(struct adapter *adapter);
-
 /* -ENODEV, with error text, if the device is lost. */
 int ibal__dev_check(const struct dev *dev);
 /* Whether a native call's error means that the device has gone. If so, it is now marked lost. */
@@ -52,6 +60,12 @@ bool ibal__dev_has_gone(struct dev *dev, int err);
 int ibal__dev_result(struct dev *dev, int err, const char *action);
 /* The same for a native destroy, which counts as done if the device has gone. */
 int ibal__dev_destroyed(struct dev *dev, int err, const char *action);
+
+/* Before the native object is made, with the state as its context. -ENODEV if it is too late. */
+int ibal__target_add(struct dev *dev, struct target *target, void *state,
+		     void (*raise)(void *state, enum ibv_event_type type));
+/* After the native object has gone. Harmless on a zeroed target. */
+void ibal__target_remove(struct dev *dev, struct target *target);
 
 /* Takes the default for a size of 0, within the device's limit, and refuses one past that limit. */
 int ibal__dev_fit(const struct dev *dev, uint32_t *size, uint32_t fallback, int limit,

@@ -1,8 +1,7 @@
 /* Memory regions. */
 #include <sys/resource.h>
 
-#include "al/core/class_ext.h"
-#include "al/verbs/hold.h"
+#include "al/verbs/keys.h"
 #include "al/verbs/pd.h"
 
 #define KNOWN_ACCESS                                                                            \
@@ -10,6 +9,7 @@
 		    IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_MW_BIND | IBV_ACCESS_ZERO_BASED |     \
 		    IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB | IBV_ACCESS_RELAXED_ORDERING))
 #define SIZE_TEXT 32
+#define NAME_SIZE 128
 
 struct mr {
 	struct pd *pd;
@@ -17,14 +17,51 @@ struct mr {
 	size_t length;
 	uint32_t lkey, rkey;
 	bool adopted;
-	struct hold hold;
+
+	struct waiter waiter;
+	struct lock lock; /* keeps the MR in memory until its waking is over */
+	bool waiting;
+	char reason[NAME_SIZE + sizeof("a request of  that names it")];
 };
+
+static void wake(struct waiter *waiter)
+{
+	struct mr *mr = container_of(waiter, struct mr, waiter);
+
+	lock_acquire(&mr->lock);
+	mr->waiting = false;
+	ibal_obj_resume(mr);
+	lock_release(&mr->lock);
+}
+
+/* 0 if no request names the MR's key, else what the teardown hook is to return. */
+static int await_requests(struct mr *mr)
+{
+	char holder[NAME_SIZE];
+	bool queued;
+
+	lock_acquire(&mr->lock);
+	queued = mr->waiting;
+	mr->waiting = true;
+	lock_release(&mr->lock);
+	if (queued)
+		return ibal_obj_wait(mr, -1, mr->reason);
+	if (!ibal__keys_await(mr->pd->native->context, mr->lkey, &mr->waiter, holder,
+			      sizeof(holder))) {
+		mr->waiting = false;
+		return 0;
+	}
+	/* A dump may be reading the reason until the core has another. */
+	ibal_obj_wait(mr, -1, "a request that names it");
+	snprintf(mr->reason, sizeof(mr->reason), "a request of %s that names it", holder);
+	return ibal_obj_wait(mr, -1, mr->reason);
+}
 
 static int teardown(void *state)
 {
 	struct mr *mr = state;
 	struct dev *dev = mr->pd->dev;
-	int err = mr->native ? ibal__hold_wait(&mr->hold, mr->pd, mr->lkey) : 0;
+	int err = mr->native ? await_requests(mr) : 0;
 
 	if (err || !mr->native || mr->adopted)
 		return err;
@@ -136,7 +173,7 @@ static int make(ibal_pd_t pd, const struct ibal_obj_attr *obj, const struct ibal
 		return err;
 	mr = state;
 	mr->pd = parent;
-	mr->hold.mr = mr;
+	mr->waiter.wake = wake;
 	err = ibal__dev_check(mr->pd->dev);
 	if (!err)
 		err = attr ? register_memory(mr, attr) : adopt(mr, adopted);

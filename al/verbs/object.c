@@ -2,8 +2,6 @@
 
 #include <string.h>
 
-#include "al/core/class_ext.h"
-
 int ibal__state_of(ibal_obj_t handle, const struct ibal_class *cls, void **state)
 {
 	int err = ibal_pin_as(handle, cls, state);

@@ -2,7 +2,18 @@
 #ifndef AL_VERBS_OBJECT_H
 #define AL_VERBS_OBJECT_H
 
-#include <ibal/class.h>
+#include "al/core/class_ext.h"
+
+/* For ON_EXIT(), round a callback that may throw. */
+static inline void unpin_on_exit(const ibal_obj_t *handle)
+{
+	gate_unpin(*handle);
+}
+
+static ALWAYS_INLINE void leave_on_exit(const struct pass *pass)
+{
+	pass_leave(*pass);
+}
 
 /*
  * ibal_obj_new() for an object with one parent, of a given class. The parent's state is whole

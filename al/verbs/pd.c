@@ -1,9 +1,5 @@
 #include "al/verbs/pd.h"
 
-#include <stdlib.h>
-
-#include "al/core/class_ext.h"
-
 static int teardown(void *state)
 {
 	const struct pd *pd = state;
@@ -12,14 +8,6 @@ static int teardown(void *state)
 		return 0;
 	return ibal__dev_destroyed(pd->dev, dev_provider(pd->dev)->dealloc_pd(pd->native),
 				   "free the PD");
-}
-
-static void release(void *state)
-{
-	struct pd *pd = state;
-
-	pthread_mutex_destroy(&pd->mutex);
-	free(pd->shelf.entries);
 }
 
 static void dump(void *state, struct ibal_dumper *dumper)
@@ -31,7 +19,6 @@ const struct ibal_class ibal__pd_class = {
 	.name = "pd",
 	.size = sizeof(struct pd),
 	.teardown = teardown,
-	.release = release,
 	.dump = dump,
 };
 
@@ -68,8 +55,6 @@ static int make(ibal_dev_t dev, struct ibv_pd *adopted, const struct ibal_obj_at
 		return err;
 	pd = state;
 	pd->dev = parent;
-	pthread_mutex_init(&pd->mutex, NULL);
-	list_init(&pd->srqs);
 	return ibal__child_finish(pd, set_native(pd, adopted), &handle->obj);
 }
 

@@ -1,11 +1,15 @@
-/* Making a QP, and describing it. */
+/* A QP as an object: creating it, tearing it down, and the calls on its handle. */
 #include "al/verbs/qp.h"
 
-#include "al/core/class_ext.h"
+#include "al/verbs/post.h"
 
 #define DEFAULT_DEPTH 128
 #define DEFAULT_SGES 4
 #define DEFAULT_INLINE 64
+/* Without signal_every, this only breaks up long chains. */
+#define DEFAULT_SIGNAL_EVERY 32
+/* One probe for a waiter, and one more as the QP ends. */
+#define PROBE_SLOTS 2
 
 /* Not in the teardown, which waits for the connection to close. */
 static void closing(void *state)
@@ -13,7 +17,39 @@ static void closing(void *state)
 	struct qp *qp = state;
 
 	if (qp->connection)
-		ibal__qp_hang_up(qp);
+		ibal__qp_closing(qp);
+}
+
+/* It runs again from the top if the device needs time, or if on_reclaim throws. */
+static int teardown(void *state)
+{
+	struct qp *qp = state;
+	struct queue *const queues[] = { &qp->sq, &qp->rq };
+	int err;
+
+	/* From here on the results are the teardown's. */
+	ibal__qp_pause(qp, true);
+	err = ibal__qp_destroy_native(qp);
+	if (!err && qp->parent_domain)
+		err = ibal__dev_destroyed(qp->dev,
+					  dev_provider(qp->dev)->dealloc_pd(qp->parent_domain),
+					  "free the QP's parent domain");
+	if (err)
+		return err;
+	qp->parent_domain = NULL;
+	ibal__target_remove(qp->dev, &qp->target);
+	for (size_t i = 0; i < ARRAY_SIZE(queues); i++) {
+		ibal__cq_flush_all(queues[i]);
+		if (!queues[i]->member.shared)
+			ibal__cq_reclaim(queues[i], qp->on_reclaim);
+	}
+	for (size_t i = 0; i < ARRAY_SIZE(queues); i++) {
+		ibal__keys_clear(&queues[i]->poster.keys);
+		ibal__cq_unreserve(queues[i]);
+	}
+	if (qp->srq)
+		ibal__shared_leave(&qp->rq, qp->ended_in != QP_INIT);
+	return 0;
 }
 
 static void release(void *state)
@@ -22,37 +58,41 @@ static void release(void *state)
 
 	if (qp->connection && qp->connection->release)
 		qp->connection->release(qp->connection);
-	ibal__wq_free(&qp->sq);
-	ibal__wq_free(&qp->rq);
+	ibal__ring_free(&qp->sq.ring);
+	ibal__ring_free(&qp->rq.ring);
+	ibal__poster_free(&qp->sq.poster);
+	ibal__poster_free(&qp->rq.poster);
 	pthread_mutex_destroy(&qp->control);
 }
 
 static int fill_counters(void *state, void *to)
 {
 	const struct qp *qp = state;
+	const struct ring *sends = &qp->sq.ring, *recvs = &qp->rq.ring;
 	struct ibal_qp_counters *counters = to;
 
 	/* Heads before tails, so that no more seem to have returned than were posted. */
-	counters->sends_returned = load_acquire(&qp->sq.head) - qp->sq.first;
-	counters->recvs_returned = load_acquire(&qp->rq.head) - qp->rq.first;
-	counters->sends_posted = load_acquire(&qp->sq.tail) - qp->sq.first;
-	counters->recvs_posted = qp->rq.srq ? 0 : load_acquire(&qp->rq.tail) - qp->rq.first;
-	counters->errors = qp->errors;
-	counters->full = qp->full;
+	counters->sends_returned = load_acquire(&sends->head) - sends->first;
+	counters->recvs_returned = load_acquire(&recvs->head) - recvs->first;
+	counters->sends_posted = load_acquire(&sends->tail) - sends->first;
+	counters->recvs_posted = qp->srq ? 0 : load_acquire(&recvs->tail) - recvs->first;
+	counters->errors = sends->errors + recvs->errors;
+	counters->full = qp->sq.poster.refused_full + qp->rq.poster.refused_full;
 	return 0;
 }
 
 static void dump(void *state, struct ibal_dumper *dumper)
 {
 	const struct qp *qp = state;
-	const char *sending = qp->sq.open ? "connected" : "unconnected";
+	const enum qp_state now = qp->state;
+	const char *sending = now == QP_RTS ? "connected" : "unconnected";
 	struct ibal_qp_counters counters;
 
 	fill_counters(state, &counters);
 	ibal_dump_number(dumper, "qp_num", qp->sq.qp_num);
-	ibal_dump_string(dumper, "connection", qp->ended ? "ended" : sending);
+	ibal_dump_string(dumper, "connection", now >= QP_ENDING ? "ended" : sending);
 	ibal_dump_number(dumper, "sends", counters.sends_posted - counters.sends_returned);
-	if (!qp->rq.srq)
+	if (!qp->srq)
 		ibal_dump_number(dumper, "recvs", counters.recvs_posted - counters.recvs_returned);
 }
 
@@ -60,20 +100,28 @@ const struct ibal_class ibal__qp_class = {
 	.name = "qp",
 	.size = sizeof(struct qp),
 	.closing = closing,
-	.teardown = ibal__qp_teardown,
+	.teardown = teardown,
 	.release = release,
 	.dump = dump,
 };
 
-static void prepare_queue(struct qp *qp, struct wq *wq, struct cq *cq)
+/* ---- Creating ---- */
+
+static void prepare_queue(struct qp *qp, struct queue *queue, struct cq *cq,
+			  const struct ibal_qp_attr *attr)
 {
-	wq->qp = qp;
-	wq->cq = cq;
-	wq->handle = ibal_obj_handle(qp);
-	wq->ordered = !(qp->dev->adapter.traits & ADAPTER_UNORDERED);
-	list_init(&wq->ready);
-	list_init(&wq->waiters);
-	list_init(&wq->member);
+	queue->cq = cq;
+	queue->handle = ibal_obj_handle(qp);
+	queue->on_completion = attr->on_completion;
+	queue->context = attr->obj.context;
+	queue->poster.dev = qp->dev;
+	queue->poster.keys.object = qp;
+	if (queue == &qp->rq && qp->srq)
+		queue->member.shared = &qp->srq->shared;
+	list_init(&queue->ready);
+	list_init(&queue->eventful);
+	list_init(&queue->member.arrived);
+	list_init(&queue->member.lent);
 }
 
 /* Makes the object, with all that its teardown relies on. */
@@ -101,14 +149,10 @@ static int qp_new(ibal_pd_t pd, const struct ibal_qp_attr *attr, struct qp **mad
 	qp = state;
 	qp->pd = states[0];
 	qp->dev = qp->pd->dev;
-	prepare_queue(qp, &qp->sq, states[1]);
-	prepare_queue(qp, &qp->rq, states[2]);
-	qp->rq.srq = states[3];
-	qp->rq.open = true;
-	qp->sq.is_send = true;
-	pthread_mutex_init(&qp->control, NULL);
-	list_init(&qp->eventful);
-	ibal_task_init(&qp->task, qp, 0, ibal__qp_run, qp);
+	qp->srq = states[3];
+	prepare_queue(qp, &qp->sq, states[1], attr);
+	prepare_queue(qp, &qp->rq, states[2], attr);
+	ibal__qp_init_state(qp);
 	*made = qp;
 	return 0;
 }
@@ -121,8 +165,8 @@ static int check_parents(const struct qp *qp)
 		stranger = qp->sq.cq;
 	else if (qp->rq.cq->dev != qp->dev)
 		stranger = qp->rq.cq;
-	else if (qp->rq.srq && qp->rq.srq->pd->dev != qp->dev)
-		stranger = qp->rq.srq;
+	else if (qp->srq && qp->srq->pd->dev != qp->dev)
+		stranger = qp->srq;
 	if (!stranger)
 		return 0;
 	return ibal_set_error(
@@ -135,84 +179,88 @@ static int set_sizes(struct qp *qp, const struct ibv_qp_cap *cap)
 {
 	const struct dev *dev = qp->dev;
 	const int depth = dev->limits.max_qp_wr, sges = dev->limits.max_sge;
+	struct poster *sends = &qp->sq.poster, *recvs = &qp->rq.poster;
 	int err;
 
-	qp->sq.depth = cap->max_send_wr;
-	qp->sq.max_sge = cap->max_send_sge;
-	err = ibal__dev_fit(dev, &qp->sq.depth, DEFAULT_DEPTH, depth, "cap.max_send_wr");
+	sends->depth = cap->max_send_wr;
+	sends->max_sge = cap->max_send_sge;
+	err = ibal__dev_fit(dev, &sends->depth, DEFAULT_DEPTH, depth, "cap.max_send_wr");
 	if (!err)
-		err = ibal__dev_fit(dev, &qp->sq.max_sge, DEFAULT_SGES, sges, "cap.max_send_sge");
-	qp->max_read_sge = qp->sq.max_sge;
-	if (dev->limits.max_sge_rd > 0)
-		qp->max_read_sge = min_u32(qp->max_read_sge, (uint32_t)dev->limits.max_sge_rd);
-	if (qp->rq.srq) {
-		qp->rq.max_sge = qp->rq.srq->max_sge;
+		err = ibal__dev_fit(dev, &sends->max_sge, DEFAULT_SGES, sges, "cap.max_send_sge");
+	if (err || qp->srq)
 		return err;
-	}
-	qp->rq.depth = cap->max_recv_wr;
-	qp->rq.max_sge = cap->max_recv_sge;
-	if (!err)
-		err = ibal__dev_fit(dev, &qp->rq.depth, DEFAULT_DEPTH, depth, "cap.max_recv_wr");
-	if (!err)
-		err = ibal__dev_fit(dev, &qp->rq.max_sge, DEFAULT_SGES, sges, "cap.max_recv_sge");
-	return err;
+	recvs->depth = cap->max_recv_wr;
+	recvs->max_sge = cap->max_recv_sge;
+	err = ibal__dev_fit(dev, &recvs->depth, DEFAULT_DEPTH, depth, "cap.max_recv_wr");
+	return err ? err
+		   : ibal__dev_fit(dev, &recvs->max_sge, DEFAULT_SGES, sges, "cap.max_recv_sge");
 }
 
-static uint32_t opcodes_of(unsigned features)
+static bool keeps_order(const struct qp *qp)
 {
-	uint32_t opcodes = 1U << IBV_WR_SEND | 1U << IBV_WR_RDMA_WRITE | 1U << IBV_WR_RDMA_READ;
+	return !(qp->dev->adapter.traits & ADAPTER_UNORDERED);
+}
 
-	if (features & IBAL_DEV_IMMEDIATE)
-		opcodes |= 1U << IBV_WR_SEND_WITH_IMM | 1U << IBV_WR_RDMA_WRITE_WITH_IMM;
-	if (features & IBAL_DEV_ATOMICS)
-		opcodes |= 1U << IBV_WR_ATOMIC_CMP_AND_SWP | 1U << IBV_WR_ATOMIC_FETCH_AND_ADD;
-	if (features & IBAL_DEV_INVALIDATE)
-		opcodes |= 1U << IBV_WR_LOCAL_INV;
-	if (features & IBAL_DEV_SEND_WITH_INV)
-		opcodes |= 1U << IBV_WR_SEND_WITH_INV;
-	return opcodes;
+static void set_signaling(struct qp *qp, const struct ibal_qp_attr *attr)
+{
+	struct poster *sends = &qp->sq.poster;
+
+	sends->selective = attr->selective_signaling;
+	sends->signal_every = attr->signal_every ? attr->signal_every : DEFAULT_SIGNAL_EVERY;
+	/* Where sends finish out of order, only its own completion tells of a send. */
+	if (!keeps_order(qp))
+		sends->signal_every = 1;
+	if (sends->selective && attr->signal_every && sends->signal_every > 1 &&
+	    sends->depth + PROBE_SLOTS <= (uint32_t)qp->dev->limits.max_qp_wr)
+		qp->sq.probe_slots = PROBE_SLOTS;
 }
 
 static int configure(struct qp *qp, const struct ibal_qp_attr *attr)
 {
 	int err = check_parents(qp);
 
-	qp->context = attr->obj.context;
-	qp->on_completion = attr->on_completion;
 	qp->on_reclaim = attr->on_reclaim;
 	qp->on_event = attr->on_event;
-	qp->sq.selective = attr->selective_signaling;
-	qp->opcodes = opcodes_of(qp->dev->adapter.info.features);
-	qp->max_message = qp->dev->max_message;
-	qp->tracing = ibal_log_enabled(qp, IBAL_LOG_TRACE);
-	qp->sq.plain =
-		!qp->tracing && !qp->sq.selective && !(qp->dev->adapter.traits & ADAPTER_SIGPIPE);
-	qp->rq.plain = !qp->tracing && !qp->rq.srq;
 	if (!err)
 		err = set_sizes(qp, &attr->cap);
+	if (!err)
+		set_signaling(qp, attr);
 	return err ? err : ibal__qp_set_path(qp, attr->port, &attr->path);
 }
 
-static int set_up_queue(struct wq *wq)
+static bool is_single_threaded(const struct qp *qp)
 {
-	/* The rings come first, since a reaper can find the queue as soon as it has a place. */
-	if (!ibal__wq_init(wq)) {
-		int err = ibal__cq_attach(wq);
+	return qp->sq.cq->single_threaded && qp->rq.cq->single_threaded;
+}
 
-		if (err || !ibal__hold_join(wq))
-			return err;
-	}
-	return ibal_set_error(-ENOMEM, "cannot create a QP of depth %u: out of memory", wq->depth);
+static int set_up_queue(struct qp *qp, struct queue *queue, enum wr_id_kind kind)
+{
+	struct poster *poster = &queue->poster;
+	int err;
+
+	ibal__poster_init(poster, qp, is_single_threaded(qp));
+	if (kind == WR_ID_SEND)
+		ibal__poster_init_sends(poster);
+	poster->keys.retired = &queue->ring.retired;
+	poster->keys.await = ibal__cq_await_key;
+	queue->plain = !poster->traced && !queue->member.shared;
+	/* The ring comes first, since a reaper can find the queue as soon as it is attached. */
+	if (ibal__ring_init(&queue->ring, poster->depth, keeps_order(qp)))
+		return ibal_set_error(-ENOMEM, "cannot create a QP of depth %u: out of memory",
+				      poster->depth);
+	err = ibal__cq_reserve(queue, kind);
+	store_relaxed(&poster->signaled, queue->ring.first);
+	return err;
 }
 
 static struct ibv_qp_cap cap_of(const struct qp *qp)
 {
 	return (struct ibv_qp_cap){
-		.max_send_wr = qp->sq.depth,
-		.max_recv_wr = qp->rq.depth,
-		.max_send_sge = qp->sq.max_sge,
-		.max_recv_sge = qp->rq.srq ? 0 : qp->rq.max_sge,
-		.max_inline_data = qp->max_inline,
+		.max_send_wr = qp->sq.poster.depth,
+		.max_recv_wr = qp->rq.poster.depth,
+		.max_send_sge = qp->sq.poster.max_sge,
+		.max_recv_sge = qp->rq.poster.max_sge,
+		.max_inline_data = qp->sq.poster.max_inline,
 	};
 }
 
@@ -222,32 +270,49 @@ static int try_native(struct qp *qp, uint32_t max_inline)
 		.qp_context = qp,
 		.send_cq = qp->sq.cq->native,
 		.recv_cq = qp->rq.cq->native,
-		.srq = qp->rq.srq ? qp->rq.srq->native : NULL,
+		.srq = qp->srq ? qp->srq->native : NULL,
 		.qp_type = IBV_QPT_RC,
 	};
 
-	qp->max_inline = max_inline;
+	qp->sq.poster.max_inline = max_inline;
 	init.cap = cap_of(qp);
-	return dev_provider(qp->dev)->create_qp(qp->pd->native, &init, &qp->native);
+	init.cap.max_send_wr += qp->sq.probe_slots;
+	return dev_provider(qp->dev)->create_qp(
+		qp->parent_domain ? qp->parent_domain : qp->pd->native, &init, &qp->native);
+}
+
+/* In a thread domain the driver takes no lock. If that cannot be had, the driver locks. */
+static void join_thread_domain(struct qp *qp)
+{
+	struct cq *cq = qp->sq.cq;
+
+	if (is_single_threaded(qp) && cq->domain &&
+	    !dev_provider(qp->dev)->alloc_parent_domain(qp->pd->native, cq->domain,
+							&qp->parent_domain))
+		qp->sq.poster.lock = &cq->doorbell;
 }
 
 /* No device tells its limit on inline data, except by refusing. */
 static int create_native(struct qp *qp, uint32_t max_inline)
 {
-	int err = try_native(qp, max_inline ? max_inline : DEFAULT_INLINE);
+	const struct poster *sends = &qp->sq.poster;
+	int err;
 
+	join_thread_domain(qp);
+	err = try_native(qp, max_inline ? max_inline : DEFAULT_INLINE);
 	if (err == -EINVAL && !max_inline)
 		err = try_native(qp, 0);
 	if (err == -EINVAL)
 		return ibal_set_error(
 			err,
 			"%s refuses a QP of %u sends, %u SGEs and %u inline bytes: ask for less",
-			dev_name(qp->dev), qp->sq.depth, qp->sq.max_sge, qp->max_inline);
+			dev_name(qp->dev), sends->depth, sends->max_sge, sends->max_inline);
 	if (err)
 		return ibal__dev_result(qp->dev, err, "create a QP");
+	qp->sq.poster.native = qp->rq.poster.native = qp->native;
 	qp->sq.qp_num = qp->rq.qp_num = qp->native->qp_num;
-	if (qp->rq.srq) {
-		ibal__srq_join(&qp->rq);
+	if (qp->srq) {
+		ibal__shared_join(&qp->rq);
 		ibal__cq_map(&qp->rq);
 	}
 	return ibal__qp_init_native(qp);
@@ -267,12 +332,71 @@ int ibal_qp_create(ibal_pd_t pd, const struct ibal_qp_attr *attr, ibal_qp_t *qp)
 	if (!err)
 		err = ibal__target_add(made->dev, &made->target, made, ibal__qp_async_event);
 	if (!err)
-		err = set_up_queue(&made->sq);
+		err = set_up_queue(made, &made->sq, WR_ID_SEND);
 	if (!err)
-		err = set_up_queue(&made->rq);
+		err = set_up_queue(made, &made->rq, WR_ID_RECV);
 	if (!err)
 		err = create_native(made, attr->cap.max_inline_data);
 	return ibal__child_finish(made, err, &qp->obj);
+}
+
+/* ---- Calls on a QP ---- */
+
+static COLD int refuse_post(const struct qp *qp, enum wr_id_kind kind)
+{
+	if (kind == WR_ID_SEND)
+		return ibal__fail_null("ibal_qp_post_send", "wr");
+	if (!qp->srq)
+		return ibal__fail_null("ibal_qp_post_recv", "wr");
+	return ibal_set_error(-EINVAL, "%s takes its buffers from %s: post them there",
+			      ibal_obj_name(qp), ibal_obj_name(qp->srq));
+}
+
+static ALWAYS_INLINE int post_to_qp(const enum wr_id_kind kind, ibal_qp_t handle, const void *wr,
+				    void *stack)
+{
+	const struct pass pass = pass_for(handle.obj);
+	int err;
+	struct qp *qp = pass_enter(pass, &ibal__qp_class, &err);
+
+	if (unlikely(!qp))
+		return err;
+
+	const struct pass pinned ON_EXIT(leave_on_exit) = pass;
+	struct queue *queue = kind == WR_ID_SEND ? &qp->sq : &qp->rq;
+	struct cq *const occupied ON_EXIT(cq_leave) = cq_enter(queue->cq);
+
+	(void)pinned;
+	(void)occupied;
+	if (unlikely(!wr) || (kind == WR_ID_RECV && unlikely(queue->member.shared)))
+		return refuse_post(qp, kind);
+	return post(kind, &queue->poster, wr, stack);
+}
+
+int ibal_qp_post_send(ibal_qp_t qp, const struct ibv_send_wr *wr)
+{
+	struct ibv_send_wr stack[STACK_COPIES];
+
+	return post_to_qp(WR_ID_SEND, qp, wr, stack);
+}
+
+int ibal_qp_post_recv(ibal_qp_t qp, const struct ibv_recv_wr *wr)
+{
+	struct ibv_recv_wr stack[STACK_COPIES];
+
+	return post_to_qp(WR_ID_RECV, qp, wr, stack);
+}
+
+int ibal_qp_modify(ibal_qp_t qp, const struct ibv_qp_attr *attr, int mask)
+{
+	void *state;
+	int err = ibal_pin_as(qp.obj, &ibal__qp_class, &state);
+
+	if (err)
+		return err;
+	err = attr ? ibal__qp_modify(state, attr, mask) : ibal__fail_null("ibal_qp_modify", "attr");
+	ibal_unpin(qp.obj);
+	return err;
 }
 
 static int fill_info(void *state, void *to)
@@ -284,7 +408,7 @@ static int fill_info(void *state, void *to)
 		.pd = { ibal_obj_handle(qp->pd) },
 		.send_cq = { ibal_obj_handle(qp->sq.cq) },
 		.recv_cq = { ibal_obj_handle(qp->rq.cq) },
-		.srq = { qp->rq.srq ? ibal_obj_handle(qp->rq.srq) : 0 },
+		.srq = { qp->srq ? ibal_obj_handle(qp->srq) : 0 },
 		.qp_num = qp->sq.qp_num,
 		.cap = cap_of(qp),
 		.port = qp->port,
@@ -305,16 +429,11 @@ int ibal_qp_get_counters(ibal_qp_t qp, struct ibal_qp_counters *counters)
 
 static int query(void *state, void *to)
 {
-	struct qp *qp = state;
 	struct ibv_qp_attr *attr = to;
-	int err;
+	const int err = ibal__qp_query(state, attr);
 
-	/* libibverbs writes the state into the native QP, in a query as in a modify. */
-	pthread_mutex_lock(&qp->control);
-	err = dev_provider(qp->dev)->query_qp(qp->native, attr);
-	pthread_mutex_unlock(&qp->control);
-	attr->cap = cap_of(qp);
-	return ibal__dev_result(qp->dev, err, "query the QP");
+	attr->cap = cap_of(state);
+	return err;
 }
 
 int ibal_qp_query(ibal_qp_t qp, struct ibv_qp_attr *attr)

@@ -2,24 +2,31 @@
 #ifndef AL_VERBS_QP_H
 #define AL_VERBS_QP_H
 
+#include "al/verbs/cq.h"
 #include "al/verbs/qp_cm.h"
 #include "al/verbs/srq.h"
 
-/* Events that are due, in the order of their delivery. */
-enum qp_event {
-	QP_CONNECTED = 1 << 0,
-	QP_VERBS = 1 << 1, /* those in the inbox */
-	QP_WRITABLE = 1 << 2,
-	QP_DISCONNECTED = 1 << 3,
+/* How far a QP has got. docs/design.md has the transitions, and qp_state.c makes them. */
+enum qp_state {
+	QP_INIT,       /* it accepts receives */
+	QP_RTR,	       /* a link or a modify has taken it past INIT */
+	QP_CONNECTING, /* a connection manager has it, and its results are kept back */
+	QP_RTS,	       /* it accepts sends too */
+	QP_ENDING,     /* it refuses posts; a better cause of its end may still be reported */
+	QP_STOPPING,   /* the cause is fixed and it has hung up; the native must go to ERR */
+	QP_FLUSHING,   /* the device has a bounded time to return the requests */
+	QP_RETURNING,  /* every request has finished, and the handlers must run */
+	QP_ENDED,      /* IBAL_EVENT_DISCONNECTED has been raised */
+	QP_DESTROYING, /* teardown: the native must be destroyed */
+	QP_DESTROYED,  /* teardown: the rest of the requests go to on_reclaim */
 };
 
-/* How far a QP that has ended, or is being torn down, has got. */
-enum qp_stage {
-	QP_RUNNING,
-	QP_STOPPING,  /* the cause is settled, and the native QP must go to the error state */
-	QP_FLUSHING,  /* it is there, and the device has until the deadline to return requests */
-	QP_RETURNING, /* all have finished, and their handlers must run */
-	QP_OVER,
+/* Events that are due, in the order of their delivery. */
+enum qp_event {
+	QP_EVENT_CONNECTED = 1 << 0,
+	QP_EVENT_VERBS = 1 << 1, /* those in the inbox */
+	QP_EVENT_WRITABLE = 1 << 2,
+	QP_EVENT_DISCONNECTED = 1 << 3,
 };
 
 struct qp_data {
@@ -28,17 +35,13 @@ struct qp_data {
 };
 
 struct qp {
-	struct ibv_qp *native;
-	void *context;
-	void (*on_completion)(ibal_qp_t qp, const struct ibv_wc *wc, int count, void *context);
-	uint32_t opcodes; /* a bit for each that the device has */
-	uint32_t max_inline, max_read_sge, max_message;
-	bool tracing;
-	struct wq sq, rq;
-	_Atomic uint64_t errors, full;
+	struct queue sq, rq;
 
+	struct ibv_qp *native;
+	struct ibv_pd *parent_domain; /* if it is in its send CQ's thread domain */
 	struct dev *dev;
 	struct pd *pd;
+	struct srq *srq;
 	uint8_t port;
 	struct ibal_path path;
 	ibal_reclaim_fn *on_reclaim;
@@ -50,69 +53,70 @@ struct qp {
 	/* Held while the native QP changes state. */
 	pthread_mutex_t control;
 	struct qp_connection *connection;
-	bool claimed; /* by a link, a connection or a move past INIT */
-	bool hung_up;
-	enum qp_stage stage;
+	atomic_bool refuses_writes;	 /* it lacks IBV_ACCESS_REMOTE_WRITE */
 	uint64_t looked_at, flushing_ns; /* both 0 until the device has stopped the QP */
 	unsigned stop_failures;
 	atomic_bool last_wqe;
 
-	/* An innermost lock, for the end and the opening of the queues. */
-	struct lock end_lock;
-	atomic_bool ended;
-	bool settled;	/* nothing changes the cause any more, and no connection comes up */
-	bool connected; /* IBAL_EVENT_CONNECTED has been raised */
-	bool hurried;	/* the user has asked for the end, so a better cause is not waited for */
+	/* An innermost lock, since anything can end a QP. */
+	struct lock state_lock;
+	_Atomic enum qp_state state;
+	enum qp_state ended_in;
+	bool was_connected; /* IBAL_EVENT_CONNECTED has been raised */
 	struct qp_end end;
-	uint64_t cause_due;
+	uint64_t cause_due;  /* when to stop waiting for a better cause; 0: not yet set */
 	struct qp_data data; /* of the accept, or else of the reject */
 
-	/* Under the receive CQ's event lock. */
-	struct list eventful;
-	unsigned events; /* enum qp_event */
+	_Atomic unsigned events; /* enum qp_event */
 	struct inbox inbox;
-	bool end_told; /* by the holder of that CQ's token */
+	bool end_told; /* by whoever delivers for the receive CQ */
 };
+
+static inline struct qp *qp_of(struct queue *queue)
+{
+	return (struct qp *)(uintptr_t)queue->poster.keys.object;
+}
 
 /* qp_path.c */
 
 /* Checks the port and the path, and fills in their defaults. */
 int ibal__qp_set_path(struct qp *qp, uint8_t port, const struct ibal_path *path);
 
-/* qp_end.c. These only take note, so they are safe under any lock. */
-
-/* Ends the QP for a request that failed with that status. */
-void ibal__qp_fail(struct qp *qp, enum ibv_wc_status status);
-/* Enables sends, unless the QP has ended. */
-void ibal__qp_open_sends(struct qp *qp);
-/* The device's events: see struct target. */
-void ibal__qp_async_event(void *state, enum ibv_event_type type);
-/*
- * Fixes the cause of a QP that has ended and returns 0, or returns the milliseconds for which a
- * better one is still worth waiting.
- */
-int ibal__qp_settle_cause(struct qp *qp, bool may_wait);
-/* The error, with its text, for a QP that has ended or whose device has gone; else 0. */
-int ibal__qp_check_not_ended(const struct qp *qp);
-
 /* qp_event.c */
 
+/* It only takes note, so it is safe under any lock. */
 void ibal__qp_raise(struct qp *qp, enum qp_event event);
-/* With the CQ's token and no lock: delivers one QP's events. Returns false if none could be. */
-bool ibal__qp_deliver_next(struct cq *cq);
-void ibal__qp_forget_events(struct qp *qp);
-/* Keeps the QP's completions back, or lets them be delivered. It takes the locks of the CQs. */
-void ibal__qp_hold_completions(struct qp *qp, bool held);
+/* Keeps the results of both queues back, or lets them be delivered. */
+void ibal__qp_pause(struct qp *qp, bool paused);
+/* See struct queue_ops. */
+void ibal__qp_deliver_event(struct queue *queue);
 
-/* qp_modify.c. Under the control mutex. */
+/* qp_state.c */
 
-/* 0 for a QP that nothing has claimed, else the error with its text. */
-int ibal__qp_check_fresh(const struct qp *qp);
-/* Moves a new QP to INIT. */
+/* Sets up what the state machine needs, for a new QP. */
+void ibal__qp_init_state(struct qp *qp);
+/* The device's events: see struct target. */
+void ibal__qp_async_event(void *state, enum ibv_event_type type);
+/* Moves the new native QP to INIT. */
 int ibal__qp_init_native(struct qp *qp);
+/* ibal_qp_modify() and ibal_qp_query(), for a pinned QP. */
+int ibal__qp_modify(struct qp *qp, const struct ibv_qp_attr *attr, int mask);
+int ibal__qp_query(struct qp *qp, struct ibv_qp_attr *attr);
 
-/* qp_drain.c: the QP's task, and its teardown hook. */
-void ibal__qp_run(void *arg, unsigned reasons);
-int ibal__qp_teardown(void *state);
+/* The two steps of a link. */
+struct qp_link {
+	struct ibv_qp_attr rtr, rts;
+	int rtr_mask, rts_mask;
+	bool peer_takes_writes;
+};
+
+/* 0 for a QP that has not been linked, connected or ended, else the error with its text. */
+int ibal__qp_check_fresh(const struct qp *qp);
+int ibal__qp_link(struct qp *qp, const struct qp_link *link);
+
+/* For the closing hook: ends the QP, and hangs up. */
+void ibal__qp_closing(struct qp *qp);
+/* For the teardown hook: 0 once the native QP has gone, and the device touches no buffer. */
+int ibal__qp_destroy_native(struct qp *qp);
 
 #endif

@@ -7,6 +7,7 @@
 #include <ibal/class.h>
 
 #define VERSION_1 1
+#define TAKES_WRITES 1
 
 struct wire_address {
 	char magic[2];
@@ -14,7 +15,7 @@ struct wire_address {
 	uint32_t qp_num, psn;
 	uint16_t lid;
 	uint8_t mtu, responder_resources;
-	uint8_t unused[16];
+	uint8_t flags, unused[15];
 	uint8_t gid[16];
 	uint8_t unused_too[16];
 };
@@ -44,6 +45,7 @@ void ibal__qp_addr_write(const struct qp_address *address, struct ibal_qp_addr *
 		.lid = htobe16(address->lid),
 		.mtu = (uint8_t)address->mtu,
 		.responder_resources = address->responder_resources,
+		.flags = address->takes_writes ? TAKES_WRITES : 0,
 	};
 
 	memcpy(wire.gid, address->gid.raw, sizeof(wire.gid));
@@ -71,6 +73,7 @@ int ibal__qp_addr_read(const struct ibal_qp_addr *addr, struct qp_address *addre
 		.lid = be16toh(wire.lid),
 		.mtu = (enum ibv_mtu)wire.mtu,
 		.responder_resources = wire.responder_resources,
+		.takes_writes = wire.flags & TAKES_WRITES,
 	};
 	memcpy(address->gid.raw, wire.gid, sizeof(wire.gid));
 	if (wire.fabric < FABRIC_INFINIBAND || wire.fabric > FABRIC_SOFT ||

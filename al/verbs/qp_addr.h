@@ -5,6 +5,7 @@
  *    0  "ib"          4  QP number (4)    12  LID (2)                   32  GID (16)
  *    2  version       8  first PSN (4)    14  MTU, as enum ibv_mtu
  *    3  fabric                            15  reads that it can serve at once
+ *                                         16  flags: 1 if the QP lets its peer write
  */
 #ifndef AL_VERBS_QP_ADDR_H
 #define AL_VERBS_QP_ADDR_H
@@ -26,6 +27,7 @@ struct qp_address {
 	uint16_t lid;
 	enum ibv_mtu mtu;
 	uint8_t responder_resources;
+	bool takes_writes; /* false may also mean that the peer is too old to say */
 	union ibv_gid gid;
 };
 

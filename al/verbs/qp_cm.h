@@ -14,7 +14,7 @@ extern const struct ibal_class ibal__qp_class;
 struct qp_connection {
 	/*
 	 * Called once, with the first cause, before the QP is moved to the error state: when the QP
-	 * has ended, or from ibal__qp_hang_up(). It runs under the QP's control mutex, so of the
+	 * has ended, or is closing. It runs under the QP's control mutex, so of the
 	 * calls below it may make only ibal__qp_end() and ibal__qp_connected().
 	 */
 	void (*hang_up)(struct qp_connection *connection, int cause);
@@ -52,19 +52,23 @@ int ibal__qp_modify_native(struct qp *qp, const struct ibv_qp_attr *attr, int ma
  * QP_PRIVATE_DATA_MAX bytes of data, which may be NULL.
  */
 
-/* Enables sends, and raises IBAL_EVENT_CONNECTED. It does nothing once hang_up is due. */
-void ibal__qp_connected(struct qp *qp, const void *data, size_t length);
+/*
+ * Enables sends, and raises IBAL_EVENT_CONNECTED. It does nothing once hang_up is due. read_depth
+ * is how many reads the peer lets the QP have under way.
+ */
+void ibal__qp_connected(struct qp *qp, uint8_t read_depth, const void *data, size_t length);
 
-/* Who says that a QP has ended. The first counts, unless a later one knows better why. */
-enum qp_witness {
-	QP_END_FLUSH,  /* a flushed entry, which says nothing of the cause */
-	QP_END_REPORT, /* an event of the device or the connection, or a deadline */
-	QP_END_ENTRY,  /* a failed request, or the loss of the device */
+/* The source of the news that a QP has ended. The first counts, unless a later one knows better
+ * why. */
+enum qp_end_source {
+	QP_END_FLUSH,	/* a flushed completion, which says nothing of the cause */
+	QP_END_REPORT,	/* an event of the device or the connection, or a deadline */
+	QP_END_FAILURE, /* a failed request, or the loss of the device */
 	QP_END_USER,
 };
 
 struct qp_end {
-	enum qp_witness witness;
+	enum qp_end_source source;
 	int status;
 	enum ibv_wc_status wc_status;
 	int reject_reason;
@@ -74,14 +78,10 @@ struct qp_end {
 
 void ibal__qp_end(struct qp *qp, const struct qp_end *end);
 
-/* The next two take the control mutex, and call the provider. */
-
-/* Ends the QP with status 0, and starts to stop it at once. */
-void ibal__qp_disconnect(struct qp *qp);
 /*
- * For a connection that depends on the QP, and so closes before the QP's teardown can begin: calls
- * hang_up unless that has been done, with the QP's cause, or 0 if it has not ended.
+ * Ends the QP with status 0 unless it has ended, hangs up, and starts to stop it at once. It takes
+ * the control mutex, and calls the provider.
  */
-void ibal__qp_hang_up(struct qp *qp);
+void ibal__qp_disconnect(struct qp *qp);
 
 #endif

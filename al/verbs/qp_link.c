@@ -2,7 +2,6 @@
 #include <netinet/in.h>
 #include <string.h>
 
-#include "al/core/class_ext.h"
 #include "al/verbs/qp.h"
 #include "al/verbs/qp_addr.h"
 
@@ -93,6 +92,7 @@ static int describe(struct qp *qp, struct local_end *local)
 		.lid = port.lid,
 		.mtu = qp->path.mtu < port.active_mtu ? qp->path.mtu : port.active_mtu,
 		.responder_resources = qp->path.responder_resources,
+		.takes_writes = !qp->refuses_writes,
 		.gid = gid.gid,
 	};
 	return 0;
@@ -113,56 +113,50 @@ int ibal_qp_get_addr(ibal_qp_t qp, struct ibal_qp_addr *addr)
 	return ibal__get(qp.obj, &ibal__qp_class, fill_addr, addr, "ibal_qp_get_addr", "addr");
 }
 
-static int move_to_rtr(struct qp *qp, const struct local_end *local, const struct qp_address *peer)
+static struct qp_link plan_link(const struct qp *qp, const struct local_end *local,
+				const struct qp_address *peer)
 {
 	const struct qp_address *own = &local->address;
-	const struct ibv_qp_attr attr = {
-		.qp_state = IBV_QPS_RTR,
-		.path_mtu = own->mtu < peer->mtu ? own->mtu : peer->mtu,
-		.dest_qp_num = peer->qp_num,
-		.rq_psn = peer->psn,
-		.max_dest_rd_atomic = qp->path.responder_resources,
-		.min_rnr_timer = QP_MIN_RNR_TIMER,
-		.ah_attr = {
-			.grh = { .dgid = peer->gid, .sgid_index = local->gid_index,
-				 .hop_limit = HOP_LIMIT, .traffic_class = qp->path.traffic_class },
-			.dlid = peer->lid,
-			.sl = qp->path.service_level,
-			.is_global = local->needs_grh ||
-				     own->gid.global.subnet_prefix != peer->gid.global.subnet_prefix,
-			.port_num = qp->port,
-		},
+	const struct ibv_ah_attr route = {
+		.grh = { .dgid = peer->gid,
+			 .sgid_index = local->gid_index,
+			 .hop_limit = HOP_LIMIT,
+			 .traffic_class = qp->path.traffic_class },
+		.dlid = peer->lid,
+		.sl = qp->path.service_level,
+		.is_global = local->needs_grh ||
+			     own->gid.global.subnet_prefix != peer->gid.global.subnet_prefix,
+		.port_num = qp->port,
 	};
 
-	return dev_provider(qp->dev)->modify_qp(
-		qp->native, &attr,
-		IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-			IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
-}
-
-static int move_to_rts(struct qp *qp, const struct local_end *local, const struct qp_address *peer)
-{
-	const struct ibv_qp_attr attr = {
-		.qp_state = IBV_QPS_RTS,
-		.sq_psn = local->address.psn,
-		.timeout = qp->path.timeout,
-		.retry_cnt = qp->path.retry_count,
-		.rnr_retry = qp->path.rnr_retry,
-		.max_rd_atomic =
-			(uint8_t)min_u32(qp->path.initiator_depth, peer->responder_resources),
+	return (struct qp_link){
+		.rtr = { .qp_state = IBV_QPS_RTR,
+			 .path_mtu = own->mtu < peer->mtu ? own->mtu : peer->mtu,
+			 .dest_qp_num = peer->qp_num,
+			 .rq_psn = peer->psn,
+			 .max_dest_rd_atomic = qp->path.responder_resources,
+			 .min_rnr_timer = QP_MIN_RNR_TIMER,
+			 .ah_attr = route },
+		.rtr_mask = IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
+			    IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
+		.rts = { .qp_state = IBV_QPS_RTS,
+			 .sq_psn = own->psn,
+			 .timeout = qp->path.timeout,
+			 .retry_cnt = qp->path.retry_count,
+			 .rnr_retry = qp->path.rnr_retry,
+			 .max_rd_atomic = (uint8_t)min_u32(qp->path.initiator_depth,
+							   peer->responder_resources) },
+		.rts_mask = IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
+			    IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC,
+		.peer_takes_writes = peer->takes_writes,
 	};
-
-	return dev_provider(qp->dev)->modify_qp(qp->native, &attr,
-						IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT |
-							IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
-							IBV_QP_MAX_QP_RD_ATOMIC);
 }
 
-/* Under the control mutex. */
 static int link_to(struct qp *qp, const struct ibal_qp_addr *addr)
 {
 	struct local_end local = { .gid_index = 0 };
 	struct qp_address peer;
+	struct qp_link link;
 	int err = describe(qp, &local);
 
 	if (!err)
@@ -175,29 +169,18 @@ static int link_to(struct qp *qp, const struct ibal_qp_addr *addr)
 		return ibal_set_error(-EXDEV, "cannot link %s, which is on %s, to a peer on %s",
 				      ibal_obj_name(qp), ibal__fabric_name(local.address.fabric),
 				      ibal__fabric_name(peer.fabric));
-	err = move_to_rtr(qp, &local, &peer);
-	if (err)
-		return ibal__dev_result(qp->dev, err, "find a path to the peer");
-	qp->claimed = true;
-	err = move_to_rts(qp, &local, &peer);
-	/* There is no way back from RTR. */
-	if (err)
-		ibal__qp_fail(qp, IBV_WC_GENERAL_ERR);
-	else
-		ibal__qp_open_sends(qp);
-	return ibal__dev_result(qp->dev, err, "move the QP to RTS");
+	link = plan_link(qp, &local, &peer);
+	return ibal__qp_link(qp, &link);
 }
 
 int ibal_qp_link(ibal_qp_t qp, const struct ibal_qp_addr *peer)
 {
-	struct qp *state;
-	int err = ibal_pin_as(qp.obj, &ibal__qp_class, (void **)&state);
+	void *state;
+	int err = ibal_pin_as(qp.obj, &ibal__qp_class, &state);
 
 	if (err)
 		return err;
-	pthread_mutex_lock(&state->control);
 	err = peer ? link_to(state, peer) : ibal__fail_null("ibal_qp_link", "peer");
-	pthread_mutex_unlock(&state->control);
 	ibal_unpin(qp.obj);
 	return err;
 }

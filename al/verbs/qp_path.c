@@ -1,5 +1,4 @@
 /* The limits and defaults of a QP's port and path. */
-#include "al/core/class_ext.h"
 #include "al/verbs/qp.h"
 
 #define KNOWN_FIELDS (((uint32_t)IBAL_PATH_MTU << 1) - 1)

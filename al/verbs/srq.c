@@ -1,8 +1,6 @@
 #include "al/verbs/srq.h"
 
-#include <stdlib.h>
-
-#include "al/core/class_ext.h"
+#include "al/verbs/post.h"
 
 #define DEFAULT_DEPTH 1024
 #define RECLAIMS_PER_RUN 16
@@ -12,21 +10,17 @@ static void run(void *arg, unsigned reasons)
 	static const struct ibal_event writable = { .type = IBAL_EVENT_WRITABLE };
 	struct srq *srq = arg;
 	int left = RECLAIMS_PER_RUN;
-	bool has_room;
 
 	if (reasons & IBAL_TASK_TIMER)
-		ibal__srq_find_lost(srq);
+		ibal__shared_find_lost(&srq->shared);
 	/* Once it is closing, the rest must wait until on_closing has run. */
-	while (left && gate_is_open(ibal_obj_handle(srq)) && ibal__srq_reclaim(srq))
+	while (left && gate_is_open(ibal_obj_handle(srq)) &&
+	       ibal__shared_reclaim(&srq->shared, srq->on_reclaim))
 		left--;
 	if (!left)
 		ibal_task_defer(&srq->task);
-	ibal__inbox_deliver(&srq->inbox, srq, srq->on_event);
-	lock_acquire(&srq->lock);
-	has_room = srq->writable;
-	srq->writable = false;
-	lock_release(&srq->lock);
-	if (has_room)
+	ibal__inbox_deliver(&srq->inbox, INBOX_SIZE, srq, srq->on_event);
+	if (ibal__shared_take_writable(&srq->shared))
 		ibal__event_deliver(srq, srq->on_event, &writable);
 }
 
@@ -34,47 +28,49 @@ static void raise_event(void *state, enum ibv_event_type type)
 {
 	struct srq *srq = state;
 
-	if (type == IBV_EVENT_DEVICE_FATAL)
+	if (type == IBV_EVENT_DEVICE_FATAL) {
+		srq->shared.poster.gate = POSTS_ENDED;
 		return;
+	}
 	ibal__inbox_add(&srq->inbox, type, 0);
 	ibal_task_defer(&srq->task);
 }
 
+/* It runs again from the top if on_reclaim throws. */
 static int teardown(void *state)
 {
 	struct srq *srq = state;
 	struct dev *dev = srq->pd->dev;
+	int err = srq->native ? dev_provider(dev)->destroy_srq(srq->native) : 0;
 
-	if (srq->native) {
-		int err = dev_provider(dev)->destroy_srq(srq->native);
-
-		err = ibal__dev_destroyed(dev, err, "destroy the SRQ");
-		if (err)
-			return err;
-		ibal__srq_flush_all(srq);
-		while (ibal__srq_reclaim(srq))
-			;
-	}
+	err = ibal__dev_destroyed(dev, err, "destroy the SRQ");
+	if (err)
+		return err;
+	srq->native = NULL;
 	ibal__target_remove(dev, &srq->target);
-	pthread_mutex_lock(&srq->pd->mutex);
-	list_remove(&srq->pd_link);
-	pthread_mutex_unlock(&srq->pd->mutex);
+	if (!srq->shared.poster.native)
+		return 0;
+	ibal__shared_flush_all(&srq->shared);
+	while (ibal__shared_reclaim(&srq->shared, srq->on_reclaim))
+		;
+	ibal__keys_clear(&srq->shared.poster.keys);
 	return 0;
 }
 
 static void release(void *state)
 {
-	const struct srq *srq = state;
+	struct srq *srq = state;
 
-	free(srq->records);
+	ibal__free_list_free(&srq->shared.records);
+	ibal__poster_free(&srq->shared.poster);
 }
 
 static void dump(void *state, struct ibal_dumper *dumper)
 {
 	const struct srq *srq = state;
 
-	ibal_dump_number(dumper, "depth", srq->depth);
-	ibal_dump_number(dumper, "outstanding", srq->outstanding);
+	ibal_dump_number(dumper, "depth", srq->shared.poster.depth);
+	ibal_dump_number(dumper, "outstanding", srq->shared.outstanding);
 }
 
 const struct ibal_class ibal__srq_class = {
@@ -87,10 +83,10 @@ const struct ibal_class ibal__srq_class = {
 
 static int check_limit(const struct srq *srq, uint32_t limit)
 {
-	if (limit <= srq->depth)
+	if (limit <= srq->shared.poster.depth)
 		return 0;
 	return ibal_set_error(-EINVAL, "the limit %u is more than the depth of %s, which is %u",
-			      limit, ibal_obj_name(srq), srq->depth);
+			      limit, ibal_obj_name(srq), srq->shared.poster.depth);
 }
 
 static int configure(struct srq *srq, const struct ibal_srq_attr *attr)
@@ -103,47 +99,43 @@ static int configure(struct srq *srq, const struct ibal_srq_attr *attr)
 	if (!dev->limits.max_srq)
 		return ibal_set_error(-EOPNOTSUPP, "%s has no shared receive queues",
 				      dev_name(dev));
-	srq->depth = attr->cap.max_wr;
-	srq->max_sge = attr->cap.max_sge;
+	srq->shared.poster.depth = attr->cap.max_wr;
+	srq->shared.poster.max_sge = attr->cap.max_sge;
 	srq->on_reclaim = attr->on_reclaim;
 	srq->on_event = attr->on_event;
-	srq->tracing = ibal_log_enabled(srq, IBAL_LOG_TRACE);
-	err = ibal__dev_fit(dev, &srq->depth, DEFAULT_DEPTH, deepest, "cap.max_wr");
+	err = ibal__dev_fit(dev, &srq->shared.poster.depth, DEFAULT_DEPTH, deepest, "cap.max_wr");
 	if (!err)
-		err = ibal__dev_fit(dev, &srq->max_sge, 1, dev->limits.max_srq_sge, "cap.max_sge");
+		err = ibal__dev_fit(dev, &srq->shared.poster.max_sge, 1, dev->limits.max_srq_sge,
+				    "cap.max_sge");
 	return err ? err : check_limit(srq, attr->cap.srq_limit);
 }
 
-static int make_records(struct srq *srq)
+static int set_up_queue(struct srq *srq)
 {
-	size_t count = (size_t)srq->depth + BATCH;
+	struct poster *poster = &srq->shared.poster;
 
-	srq->records =
-		calloc(count, sizeof(*srq->records) + (srq->max_sge + 1) * sizeof(*srq->keys));
-	if (!srq->records)
+	poster->dev = srq->pd->dev;
+	poster->gate = POSTS_OPEN;
+	poster->keys.await = ibal__shared_await_key;
+	ibal__poster_init(poster, srq, false);
+	if (ibal__shared_init(&srq->shared, &srq->task))
 		return ibal_set_error(-ENOMEM, "cannot create an SRQ of depth %u: out of memory",
-				      srq->depth);
-	srq->keys = (uint32_t *)(void *)(srq->records + count);
-	for (size_t i = 0; i + 1 < count; i++)
-		srq->records[i].next = &srq->records[i + 1];
-	srq->free = srq->records;
-	/* Counts start apart, so that one SRQ's token means nothing to another. */
-	srq->next_seq = hash_mix(ibal_obj_handle(srq)) + 1;
+				      poster->depth);
 	return 0;
 }
 
 static int create_native(struct srq *srq)
 {
-	struct ibv_srq_init_attr init = { srq, { srq->depth, srq->max_sge, 0 } };
+	struct ibv_srq_init_attr init = {
+		srq, { srq->shared.poster.depth, srq->shared.poster.max_sge, 0 }
+	};
 	struct dev *dev = srq->pd->dev;
 	int err = ibal__target_add(dev, &srq->target, srq, raise_event);
 
 	if (err)
 		return err;
-	pthread_mutex_lock(&srq->pd->mutex);
-	list_append(&srq->pd->srqs, &srq->pd_link);
-	pthread_mutex_unlock(&srq->pd->mutex);
 	err = dev_provider(dev)->create_srq(srq->pd->native, &init, &srq->native);
+	srq->shared.poster.native = srq->native;
 	return ibal__dev_result(dev, err, "create an SRQ");
 }
 
@@ -163,14 +155,29 @@ int ibal_srq_create(ibal_pd_t pd, const struct ibal_srq_attr *attr, ibal_srq_t *
 		return err;
 	made = state;
 	made->pd = parent;
-	list_init(&made->pd_link);
-	list_init(&made->waiters);
-	list_init(&made->members);
 	ibal_task_init(&made->task, made, 0, run, made);
 	err = configure(made, attr);
 	if (!err)
-		err = make_records(made);
+		err = set_up_queue(made);
 	return ibal__child_finish(made, err ? err : create_native(made), &srq->obj);
+}
+
+int ibal_srq_post_recv(ibal_srq_t srq, const struct ibv_recv_wr *wr)
+{
+	const struct pass pass = pass_for(srq.obj);
+	struct ibv_recv_wr stack[STACK_COPIES];
+	int err;
+	struct srq *state = pass_enter(pass, &ibal__srq_class, &err);
+
+	if (unlikely(!state))
+		return err;
+
+	const struct pass pinned ON_EXIT(leave_on_exit) = pass;
+
+	(void)pinned;
+	if (unlikely(!wr))
+		return ibal__fail_null("ibal_srq_post_recv", "wr");
+	return post(WR_ID_SHARED, &state->shared.poster, wr, stack);
 }
 
 static int arm(struct srq *srq, uint32_t limit)
@@ -203,8 +210,10 @@ static int fill_info(void *state, void *to)
 
 	*(struct ibal_srq_info *)to = (struct ibal_srq_info){
 		.pd = { ibal_obj_handle(srq->pd) },
-		.cap = { .max_wr = srq->depth, .max_sge = srq->max_sge },
-		.outstanding = srq->outstanding,
+		.cap = { .max_wr = srq->shared.poster.depth,
+			 .max_sge = srq->shared.poster.max_sge },
+		.outstanding = srq->shared.outstanding,
+		.in_doubt = srq->shared.in_doubt,
 	};
 	return 0;
 }

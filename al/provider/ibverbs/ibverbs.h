@@ -70,4 +70,13 @@ int ibal__ibverbs_modify_qp(struct ibv_qp *qp, const struct ibv_qp_attr *attr, i
 int ibal__ibverbs_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr);
 int ibal__ibverbs_destroy_qp(struct ibv_qp *qp);
 
+/* unlocked.c */
+int ibal__ibverbs_create_unlocked_cq(struct adapter *adapter, int size, int comp_vector,
+				     bool notify, void *cq_context, struct ibv_cq **cq,
+				     struct ibv_td **domain);
+adapter_poll_fn ibal__ibverbs_poll_unlocked_cq;
+int ibal__ibverbs_alloc_parent_domain(struct ibv_pd *pd, struct ibv_td *domain,
+				      struct ibv_pd **parent);
+int ibal__ibverbs_dealloc_td(struct ibv_td *domain);
+
 #endif

@@ -3,3 +3,4 @@ lib_sources += al/provider/ibverbs/dev.c
 lib_sources += al/provider/ibverbs/events.c
 lib_sources += al/provider/ibverbs/objects.c
 lib_sources += al/provider/ibverbs/vendors.c
+lib_sources += al/provider/ibverbs/unlocked.c

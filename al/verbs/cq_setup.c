@@ -1,0 +1,270 @@
+/* Creating, sizing and describing a CQ. With room for all that can complete, it cannot overrun. */
+#include <stdlib.h>
+
+#include "al/verbs/cq.h"
+#include "al/verbs/shared_queue.h"
+
+#define DEFAULT_SIZE 4096
+
+/* An SRQ's room, which all its QPs on the CQ share. */
+struct share {
+	struct hash_node by_srq;
+	size_t users;
+};
+
+/* What to ask of the device for a CQ that is to hold so many requests. */
+static int native_size(const struct dev *dev, uint32_t size, bool spare)
+{
+	const bool doubles = dev->adapter.traits & ADAPTER_DOUBLES;
+	const uint64_t wanted = (uint64_t)size * (1U + doubles + spare);
+
+	return wanted < (uint64_t)dev->limits.max_cqe ? (int)wanted : dev->limits.max_cqe;
+}
+
+static int resize(struct cq *cq, uint32_t size, bool spare)
+{
+	int err;
+
+	ibal__cq_suspend(cq);
+	err = dev_provider(cq->dev)->resize_cq(cq->native, native_size(cq->dev, size, spare));
+	ibal__cq_resume(cq);
+	return err;
+}
+
+static int grow(struct cq *cq, uint64_t needed)
+{
+	struct dev *dev = cq->dev;
+	uint32_t limit = (uint32_t)dev->limits.max_cqe, size = cq->size;
+	int err = -ENOSPC;
+
+	if (needed <= limit) {
+		/* Doubling keeps the cost for each QP level. */
+		size = min_u32(max_u32((uint32_t)needed, 2 * size), limit);
+		err = resize(cq, size, cq->has_spare);
+	}
+	if (!err) {
+		cq->size = size;
+		return 0;
+	}
+	if (ibal__dev_has_gone(dev, err))
+		return ibal__dev_check(dev);
+	return ibal_set_error(
+		err == -ENOMEM ? err : -ENOSPC,
+		"cannot create the QP: %s would need %ju entries and has %u, and %s cannot enlarge it (%s): use a larger CQ, or another",
+		ibal_obj_name(cq), (uintmax_t)needed, cq->size, dev_name(dev),
+		needed > limit ? "past its limit" : ibal__strerror(err));
+}
+
+static int take_room(struct cq *cq, uint32_t entries)
+{
+	const uint64_t needed = (uint64_t)cq->reserved + entries;
+	const int err = needed > cq->size ? grow(cq, needed) : 0;
+
+	if (!err)
+		cq->reserved = (uint32_t)needed;
+	return err;
+}
+
+static struct share *find_share(const struct cq *cq, const struct shared_queue *shared)
+{
+	struct hash_node *node = hash_find(&cq->shares, (uintptr_t)shared);
+
+	return node ? container_of(node, struct share, by_srq) : NULL;
+}
+
+/* A buffer in doubt that has been replaced may complete after all, beyond the SRQ's depth. */
+static void allow_for_doubt(struct cq *cq, struct shared_queue *shared)
+{
+	if (!(cq->dev->adapter.traits & ADAPTER_SRQ_IN_ORDER) || cq->has_spare)
+		return;
+	cq->has_spare = !resize(cq, cq->size, true);
+	if (!cq->has_spare)
+		shared->replaces_doubtful = false;
+}
+
+static int take_share(struct cq *cq, struct shared_queue *shared)
+{
+	struct share *share = find_share(cq, shared);
+	int err;
+
+	if (share) {
+		share->users++;
+		return 0;
+	}
+	share = malloc(sizeof(*share));
+	if (!share)
+		return ibal_set_error(-ENOMEM, "cannot create the QP: out of memory");
+	err = take_room(cq, shared->poster.depth);
+	if (err) {
+		free(share);
+		return err;
+	}
+	share->users = 1;
+	ibal__hash_add(&cq->shares, &share->by_srq, (uintptr_t)shared);
+	allow_for_doubt(cq, shared);
+	return 0;
+}
+
+static void return_share(struct cq *cq, const struct shared_queue *shared)
+{
+	struct share *share = find_share(cq, shared);
+
+	if (--share->users)
+		return;
+	cq->reserved -= shared->poster.depth;
+	ibal__hash_remove(&cq->shares, &share->by_srq);
+	free(share);
+}
+
+static int check_unbroken(const struct cq *cq)
+{
+	if (!cq->broken)
+		return 0;
+	return ibal_set_error(-EIO,
+			      "cannot create the QP: %s has overrun or failed, so make another",
+			      ibal_obj_name(cq));
+}
+
+int ibal__cq_reserve(struct queue *queue, enum wr_id_kind kind)
+{
+	struct shared_queue *shared = queue->member.shared;
+	struct cq *cq = queue->cq;
+	int err = check_unbroken(cq);
+
+	if (!err && !cq->overcommit) {
+		pthread_mutex_lock(&cq->room);
+		err = shared ? take_share(cq, shared)
+			     : take_room(cq, queue->ring.depth + queue->probe_slots);
+		pthread_mutex_unlock(&cq->room);
+		queue->has_room = !err;
+	}
+	if (!err)
+		err = ibal__cq_attach(queue, kind);
+	/* A breakage ends only the QPs that were attached by then. */
+	return err ? err : check_unbroken(cq);
+}
+
+void ibal__cq_unreserve(struct queue *queue)
+{
+	struct cq *cq = queue->cq;
+
+	ibal__cq_detach(queue);
+	if (!queue->has_room)
+		return;
+	pthread_mutex_lock(&cq->room);
+	if (queue->member.shared)
+		return_share(cq, queue->member.shared);
+	else
+		cq->reserved -= queue->ring.depth + queue->probe_slots;
+	pthread_mutex_unlock(&cq->room);
+}
+
+static int configure(struct cq *cq, const struct ibal_cq_attr *attr)
+{
+	const struct dev *dev = cq->dev;
+	int vectors = dev->adapter.context->num_comp_vectors, err;
+	uint32_t size = attr->size;
+
+	if ((unsigned)attr->mode > IBAL_CQ_POLL)
+		return ibal_set_error(-EINVAL, "cannot create the CQ: %d is no enum ibal_cq_mode",
+				      (int)attr->mode);
+	if (attr->comp_vector < 0 || (attr->comp_vector && attr->comp_vector >= vectors))
+		return ibal_set_error(-EINVAL,
+				      "cannot create the CQ on completion vector %d: %s has %d",
+				      attr->comp_vector, dev_name(dev), vectors);
+	err = ibal__dev_fit(dev, &size, DEFAULT_SIZE, dev->limits.max_cqe, "the CQ's size");
+	cq->size = size;
+	cq->mode = attr->mode;
+	cq->comp_vector = attr->comp_vector;
+	cq->overcommit = attr->overcommit;
+	cq->on_notify = attr->on_notify;
+	cq->on_event = attr->on_event;
+	cq->traced = ibal_log_enabled(cq, IBAL_LOG_TRACE);
+	return err;
+}
+
+static int create_native(struct cq *cq)
+{
+	struct dev *dev = cq->dev;
+	const struct provider *provider = dev_provider(dev);
+	const int size = native_size(dev, cq->size, false);
+	const bool notify = cq->mode != IBAL_CQ_MANUAL;
+	int err = -EOPNOTSUPP;
+
+	if (cq->single_threaded && provider->create_unlocked_cq)
+		err = provider->create_unlocked_cq(&dev->adapter, size, cq->comp_vector, notify, cq,
+						   &cq->native, &cq->domain);
+	/* Few devices have thread domains, and those have few. Without one, the driver locks. */
+	if (err)
+		err = provider->create_cq(&dev->adapter, size, cq->comp_vector, notify, cq,
+					  &cq->native);
+	if (!err)
+		ibal__cq_start(cq);
+	return ibal__dev_result(dev, err, "create a CQ");
+}
+
+int ibal_cq_create(ibal_dev_t dev, const struct ibal_cq_attr *attr, ibal_cq_t *cq)
+{
+	static const struct ibal_cq_attr defaults;
+	void *state, *parent;
+	struct cq *made;
+	int err;
+
+	if (!cq)
+		return ibal__fail_null("ibal_cq_create", "cq");
+	attr = attr ? attr : &defaults;
+	err = ibal__child_new(&ibal__cq_class, dev.obj, &ibal__dev_class, &attr->obj, &state,
+			      &parent);
+	if (err)
+		return err;
+	made = state;
+	made->dev = parent;
+	made->single_threaded = attr->single_threaded;
+	err = ibal__cq_init(made);
+	if (!err)
+		err = configure(made, attr);
+	return ibal__child_finish(made, err ? err : create_native(made), &cq->obj);
+}
+
+static int fill_info(void *state, void *to)
+{
+	const struct cq *cq = state;
+
+	*(struct ibal_cq_info *)to = (struct ibal_cq_info){
+		.dev = { ibal_obj_handle(cq->dev) },
+		.mode = cq->mode,
+		.size = cq->size,
+		.reserved = cq->reserved,
+		.comp_vector = cq->comp_vector,
+	};
+	return 0;
+}
+
+int ibal_cq_get_info(ibal_cq_t cq, struct ibal_cq_info *info)
+{
+	return ibal__get(cq.obj, &ibal__cq_class, fill_info, info, "ibal_cq_get_info", "info");
+}
+
+static int fill_counters(void *state, void *to)
+{
+	const struct cq *cq = state;
+	struct ibal_cq_counters *counters = to;
+
+	/* From the last to grow to the first, so that none seems ahead of what it is a part of. */
+	counters->delivered = cq->delivered;
+	counters->stale_entries = cq->stale_entries;
+	counters->entries = cq->entries;
+	counters->notifications = cq->notifications;
+	return 0;
+}
+
+int ibal_cq_get_counters(ibal_cq_t cq, struct ibal_cq_counters *counters)
+{
+	return ibal__get(cq.obj, &ibal__cq_class, fill_counters, counters, "ibal_cq_get_counters",
+			 "counters");
+}
+
+struct ibv_cq *ibal_cq_native(ibal_cq_t cq)
+{
+	return ibal__native(cq.obj, &ibal__cq_class, offsetof(struct cq, native));
+}

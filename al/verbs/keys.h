@@ -1,0 +1,129 @@
+/*
+ * Which queues have requests that name an lkey, so that a closing MR can wait for exactly those.
+ *
+ * Each queue keeps a "use" for each key that it has named lately, and a post only updates that. One
+ * table for the whole process leads from a native context and a key to all of the key's uses. It
+ * knows nothing of MRs or PDs, so it holds for a key that is issued again, for a native that is
+ * adopted twice, and for an MR that is adopted after the post.
+ */
+#ifndef AL_VERBS_KEYS_H
+#define AL_VERBS_KEYS_H
+
+#include <ibal/verbs.h>
+
+#include "complib/hash.h"
+#include "complib/heap.h"
+#include "complib/list.h"
+
+/* Asks for one call when a count reaches a number. A queue's lock is held during the call. */
+struct waiter {
+	struct heap_node node;
+	void (*wake)(struct waiter *waiter);
+};
+
+static inline void waiters_wake(struct heap *waiters, uint64_t count)
+{
+	while (waiters->top && waiters->top->key <= count) {
+		struct waiter *waiter = container_of(waiters->top, struct waiter, node);
+
+		ibal__heap_remove(waiters, &waiter->node);
+		waiter->wake(waiter);
+	}
+}
+
+/* One queue's use of one key. The queue has requests that name it while last > *retired. */
+struct key_use {
+	struct hash_node in_cache; /* its key is the lkey */
+	/* A ring: one past the last request that named it. An SRQ: how many have. */
+	_Atomic uint64_t last;
+	union {
+		_Atomic uint64_t before;   /* a ring: last, before the post that is under way */
+		_Atomic uint64_t returned; /* an SRQ: how many of them are back */
+	};
+	struct heap waiters; /* an SRQ: those who wait for a value of "returned" */
+	struct key_cache *cache;
+	struct list by_age;
+
+	/* Under the table's lock. A key's uses form a circle, and one of them is in the table. */
+	struct list same_key;
+	struct hash_node in_table;
+};
+
+/* Returns false if no request of the queue names the key. Otherwise it has queued the waiter. */
+typedef bool key_await_fn(struct key_use *use, struct waiter *waiter);
+
+/* One queue's uses, under its post lock. */
+struct key_cache {
+	struct key_use *recent;
+	struct hash by_key;
+	struct key_use first; /* so that a queue with one MR needs no allocation */
+	struct list by_age;
+	size_t count, limit;
+	const _Atomic uint64_t *retired; /* the ring's; NULL for an SRQ */
+	const struct ibv_context *context;
+	const void *object;
+	key_await_fn *await;
+};
+
+/* Once before the table is used. -ENOMEM. */
+int ibal__keys_start(void);
+/* The caller has set the last four fields. most_named bounds the keys that are in use at once. */
+void ibal__keys_init(struct key_cache *cache, size_t most_named);
+/* For a queue that has no request left. Harmless twice, and on a zeroed cache. */
+void ibal__keys_clear(struct key_cache *cache);
+/* A use for a key that the cache lacks, or NULL if there is no memory. */
+struct key_use *ibal__keys_add(struct key_cache *cache, uint32_t lkey);
+
+/*
+ * Queues the waiter on one queue that has a request with that key, and stores that queue's name.
+ * Returns false if there is none.
+ */
+bool ibal__keys_await(const struct ibv_context *context, uint32_t lkey, struct waiter *waiter,
+		      char *name, size_t size);
+
+static ALWAYS_INLINE struct key_use *keys_find(const struct key_cache *cache, uint32_t lkey)
+{
+	/* The node is the first member, so NULL stays NULL. */
+	return (struct key_use *)(void *)hash_find(&cache->by_key, lkey);
+}
+
+/* NULL if there is no memory. */
+static ALWAYS_INLINE struct key_use *keys_get(struct key_cache *cache, uint32_t lkey)
+{
+	struct key_use *use = cache->recent;
+
+	if (likely(use->in_cache.key == lkey))
+		return use;
+	use = keys_find(cache, lkey);
+	if (unlikely(!use))
+		return ibal__keys_add(cache, lkey);
+	cache->recent = use;
+	return use;
+}
+
+/* For a ring: request seq, of a post that began at first, names the key. */
+static ALWAYS_INLINE void key_use_note(struct key_use *use, uint64_t first, uint64_t seq)
+{
+	const uint64_t last = load_relaxed(&use->last);
+
+	if (last <= first)
+		store_relaxed(&use->before, last);
+	store_release(&use->last, seq + 1);
+}
+
+/* The post that began at first has been refused. */
+static inline void key_use_undo(struct key_use *use, uint64_t first)
+{
+	if (load_relaxed(&use->last) > first)
+		store_release(&use->last, load_relaxed(&use->before));
+}
+
+/* "last", without a post that is under way and may yet be refused. Read the ring's tail first. */
+static inline uint64_t key_use_last_posted(const struct key_use *use, uint64_t tail)
+{
+	const uint64_t last = load_acquire(&use->last);
+
+	return last <= tail ? last : load_relaxed(&use->before);
+}
+
+#endif

@@ -1,0 +1,482 @@
+/* All of posting that is not inlined: the full checks, the refusals, and probes. */
+#include "al/verbs/post.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "complib/sigpipe.h"
+
+#define BIT(opcode) (1U << (opcode))
+#define ATOMICS (BIT(IBV_WR_ATOMIC_CMP_AND_SWP) | BIT(IBV_WR_ATOMIC_FETCH_AND_ADD))
+#define FETCHES (ATOMICS | BIT(IBV_WR_RDMA_READ))
+/* IBV_WR_ATOMIC_WRITE, which older headers lack. */
+#define LAST_OPCODE 15U
+/* Some iWARP adapters refuse the key 0, even for no bytes. */
+#define PROBE_RKEY 1
+
+static const char *name_of(const struct poster *poster)
+{
+	return ibal_obj_name(poster->keys.object);
+}
+
+static bool has_trait(const struct poster *poster, enum adapter_trait trait)
+{
+	return poster->dev->adapter.traits & trait;
+}
+
+void ibal__poster_init(struct poster *poster, const void *object, bool single_threaded)
+{
+	poster->handle = ibal_obj_handle(object);
+	poster->lock = &poster->own_lock;
+	ibal__biased_lock_init(poster->lock, object, single_threaded);
+	poster->capacity = min_u32(poster->depth, STACK_COPIES);
+	poster->careful = poster->traced = ibal_log_enabled(object, IBAL_LOG_TRACE);
+	poster->keys.object = object;
+	poster->keys.context = poster->dev->adapter.context;
+	ibal__keys_init(&poster->keys, ((size_t)poster->depth + BATCH) * poster->max_sge);
+}
+
+void ibal__poster_init_sends(struct poster *poster)
+{
+	const unsigned features = poster->dev->adapter.info.features;
+	const int read_sges = poster->dev->limits.max_sge_rd;
+	uint32_t opcodes = BIT(IBV_WR_SEND) | BIT(IBV_WR_RDMA_WRITE) | BIT(IBV_WR_RDMA_READ);
+	uint32_t plain;
+
+	if (features & IBAL_DEV_IMMEDIATE)
+		opcodes |= BIT(IBV_WR_SEND_WITH_IMM) | BIT(IBV_WR_RDMA_WRITE_WITH_IMM);
+	if (features & IBAL_DEV_ATOMICS)
+		opcodes |= ATOMICS;
+	if (features & IBAL_DEV_INVALIDATE)
+		opcodes |= BIT(IBV_WR_LOCAL_INV);
+	if (features & IBAL_DEV_SEND_WITH_INV)
+		opcodes |= BIT(IBV_WR_SEND_WITH_INV);
+	poster->opcodes = opcodes;
+	plain = poster->traced ? 0 : opcodes & ~ATOMICS;
+	if (has_trait(poster, ADAPTER_NO_FENCED_READ))
+		plain &= ~FETCHES;
+	if (has_trait(poster, ADAPTER_INV_KEY_IN_RKEY))
+		plain &= ~BIT(IBV_WR_SEND_WITH_INV);
+	poster->plain_opcodes = plain;
+	poster->plain_inline_opcodes = plain & ~FETCHES;
+	poster->max_message = poster->dev->max_message;
+	poster->max_read_sge =
+		read_sges > 0 ? min_u32(poster->max_sge, (uint32_t)read_sges) : poster->max_sge;
+	poster->careful |= has_trait(poster, ADAPTER_SIGPIPE);
+}
+
+void ibal__poster_allow_reads(struct poster *poster, bool allowed)
+{
+	poster->no_read_depth = !allowed;
+	/* The full checks then look at the flag. */
+	if (!allowed)
+		poster->plain_opcodes &= ~FETCHES;
+}
+
+void ibal__poster_free(struct poster *poster)
+{
+	free(poster->copies);
+	free(poster->spare_sges);
+}
+
+/* ---- Checking and describing any request ---- */
+
+static bool sges_are_sound(const struct any_wr *wr, uint32_t limit)
+{
+	return (uint32_t)wr->num_sge <= limit && (wr->sg_list || !wr->num_sge);
+}
+
+static uint64_t length_of(const struct any_wr *wr)
+{
+	uint64_t length = 0;
+
+	for (int i = 0; i < wr->num_sge; i++)
+		length += wr->sg_list[i].length;
+	return length;
+}
+
+static COLD int refuse_sges(const struct poster *poster, const struct any_wr *wr, uint32_t limit)
+{
+	if (wr->num_sge < 0 || !wr->sg_list)
+		return ibal_set_error(-EINVAL, "cannot post to %s: num_sge is %d%s",
+				      name_of(poster), wr->num_sge,
+				      wr->num_sge < 0 ? "" : ", and sg_list is NULL");
+	return ibal_set_error(-EMSGSIZE,
+			      "cannot post %d SGEs to %s: such a request can have %u (see cap)",
+			      wr->num_sge, name_of(poster), limit);
+}
+
+static COLD int refuse_opcode(const struct poster *poster, const struct ibv_send_wr *wr)
+{
+	if ((unsigned)wr->opcode > LAST_OPCODE)
+		return ibal_set_error(-EINVAL, "cannot post to %s: %d is no enum ibv_wr_opcode",
+				      name_of(poster), (int)wr->opcode);
+	return ibal_set_error(-EOPNOTSUPP,
+			      "cannot post opcode %d on %s: see the features in ibal_dev_get_info",
+			      (int)wr->opcode, dev_name(poster->dev));
+}
+
+static COLD int refuse_length(const struct poster *poster, const char *what, uint64_t length,
+			      uint32_t limit)
+{
+	return ibal_set_error(-EMSGSIZE, "cannot post %s of %ju bytes to %s: the limit is %u", what,
+			      (uintmax_t)length, name_of(poster), limit);
+}
+
+static int check_fetch(const struct poster *poster, const struct ibv_send_wr *wr, uint64_t length)
+{
+	if (wr->send_flags & IBV_SEND_INLINE)
+		return ibal_set_error(-EINVAL,
+				      "cannot post to %s: a read or an atomic cannot be inline",
+				      name_of(poster));
+	if ((wr->send_flags & IBV_SEND_FENCE) && has_trait(poster, ADAPTER_NO_FENCED_READ))
+		return ibal_set_error(-EOPNOTSUPP,
+				      "cannot fence a read on %s: fence the next send or write",
+				      dev_name(poster->dev));
+	if (wr->opcode != IBV_WR_RDMA_READ && (length != sizeof(uint64_t) || wr->num_sge != 1))
+		return ibal_set_error(-EINVAL,
+				      "cannot post to %s: an atomic needs one SGE of 8 bytes",
+				      name_of(poster));
+	if ((uint32_t)wr->num_sge > poster->max_read_sge)
+		return refuse_sges(poster, (const struct any_wr *)wr, poster->max_read_sge);
+	if (poster->no_read_depth)
+		return ibal_set_error(
+			-EOPNOTSUPP,
+			"cannot post a read or an atomic to %s: its initiator_depth, or the peer's responder_resources, is 0",
+			name_of(poster));
+	return 0;
+}
+
+static int check_send(const struct poster *poster, const struct ibv_send_wr *wr, uint64_t length)
+{
+	const bool is_inline = wr->send_flags & IBV_SEND_INLINE;
+	int err;
+
+	if ((size_t)wr->opcode >= ARRAY_SIZE(wc_opcodes) || !(poster->opcodes & BIT(wr->opcode)))
+		return refuse_opcode(poster, wr);
+	if (wr->send_flags & ~(PLAIN_FLAGS | IBV_SEND_INLINE))
+		return ibal_set_error(-EINVAL, "cannot post to %s: send_flags %#x has unknown bits",
+				      name_of(poster), wr->send_flags);
+	err = BIT(wr->opcode) & FETCHES ? check_fetch(poster, wr, length) : 0;
+	if (err)
+		return err;
+	if (is_inline && wr->opcode == IBV_WR_SEND_WITH_INV &&
+	    has_trait(poster, ADAPTER_INV_KEY_IN_RKEY))
+		return ibal_set_error(
+			-EOPNOTSUPP,
+			"cannot post an inline IBV_WR_SEND_WITH_INV on %s: send it from an MR",
+			dev_name(poster->dev));
+	if (is_inline && length > poster->max_inline)
+		return refuse_length(poster, "inline data", length, poster->max_inline);
+	if (length > poster->max_message)
+		return refuse_length(poster, "a message", length, poster->max_message);
+	return 0;
+}
+
+static int check(enum wr_id_kind kind, const struct poster *poster, const struct any_wr *wr)
+{
+	if (!sges_are_sound(wr, poster->max_sge))
+		return refuse_sges(poster, wr, poster->max_sge);
+	return kind == WR_ID_SEND ? check_send(poster, (const void *)wr, length_of(wr)) : 0;
+}
+
+/* Devices disagree about an SGE of no bytes: some take it for 2 GiB, and it can crash siw. */
+static int drop_empty_sges(enum wr_id_kind kind, struct poster *poster, struct any_wr *copy,
+			   uint32_t index)
+{
+	static struct ibv_sge empty;
+	const struct ibv_sge *sges = copy->sg_list;
+	const int count = copy->num_sge;
+	int kept = 0;
+
+	for (int i = 0; i < count; i++)
+		kept += sges[i].length != 0;
+	if (!kept) {
+		/* Some drivers read sg_list whatever num_sge says. */
+		copy->sg_list = &empty;
+		copy->num_sge = kind != WR_ID_SEND && has_trait(poster, ADAPTER_NEEDS_SGE);
+		return 0;
+	}
+	if (kept == count)
+		return 0;
+	if (!poster->spare_sges)
+		poster->spare_sges = calloc((size_t)poster->depth * poster->max_sge, sizeof(*sges));
+	if (!poster->spare_sges)
+		return -ENOMEM;
+	copy->sg_list = &poster->spare_sges[(size_t)index * poster->max_sge];
+	copy->num_sge = 0;
+	for (int i = 0; i < count; i++) {
+		if (sges[i].length)
+			copy->sg_list[copy->num_sge++] = sges[i];
+	}
+	return 0;
+}
+
+static bool names_keys(enum wr_id_kind kind, const struct any_wr *wr)
+{
+	return kind != WR_ID_SEND ||
+	       !(((const struct ibv_send_wr *)wr)->send_flags & IBV_SEND_INLINE);
+}
+
+int ibal__post_describe(enum wr_id_kind kind, struct poster *poster, const struct any_wr *wr,
+			struct record *record, struct any_wr *copy, uint32_t index)
+{
+	const uint64_t first =
+		kind == WR_ID_SHARED ? 0 : load_relaxed(&queue_of(poster)->ring.tail);
+	const int err = check(kind, poster, wr);
+
+	if (err)
+		return err;
+	record->addr = wr->num_sge ? wr->sg_list->addr : 0;
+	for (int i = 0; i < wr->num_sge && names_keys(kind, wr); i++) {
+		if (!note_key(kind, poster, wr->sg_list[i].lkey, record, first, first + index))
+			return -ENOMEM;
+	}
+	if (kind == WR_ID_SEND) {
+		const struct ibv_send_wr *send = (const void *)wr;
+		struct ibv_send_wr *send_copy = (void *)copy;
+
+		record->wc.opcode = (enum ibv_wc_opcode)wc_opcodes[send->opcode];
+		record->wc.byte_len = (uint32_t)length_of(wr);
+		send_copy->wr = send->wr;
+		if (send->opcode == IBV_WR_SEND_WITH_INV &&
+		    has_trait(poster, ADAPTER_INV_KEY_IN_RKEY))
+			send_copy->wr.rdma.rkey = send->invalidate_rkey;
+	}
+	return drop_empty_sges(kind, poster, copy, index);
+}
+
+/* ---- Probes ---- */
+
+/*
+ * A probe is a signaled write of no bytes, which needs no key and no receive at the peer. Its
+ * completion tells the fate of the silent sends before it. Under the post lock.
+ */
+static void post_probe(struct queue *queue)
+{
+	static struct ibv_sge none;
+	struct poster *poster = &queue->poster;
+	const uint64_t tail = load_relaxed(&queue->ring.tail);
+	struct ibv_send_wr *bad = NULL, probe = {
+		.wr_id = ring_wr_id(&queue->ring, tail - 1) + WR_ID_PROBE,
+		.sg_list = &none,
+		.opcode = IBV_WR_RDMA_WRITE,
+		.send_flags = IBV_SEND_SIGNALED,
+		.wr.rdma.rkey = PROBE_RKEY,
+	};
+
+	if (!poster->can_probe || load_relaxed(&poster->signaled) >= tail ||
+	    load_acquire(&queue->ring.head) == tail)
+		return;
+	store_relaxed(&poster->signaled, tail);
+	store_relaxed(&poster->probed, tail);
+	if (ibv_post_send(poster->native, &probe, &bad) || bad)
+		queue->ops->failed(queue, IBV_WC_WR_FLUSH_ERR);
+}
+
+void ibal__post_probe(struct queue *queue)
+{
+	lock_hold hold;
+
+	if (!queue_needs_probe(queue))
+		return;
+	hold = ibal__biased_lock_briefly(queue->poster.lock);
+	if (queue_needs_probe(queue))
+		post_probe(queue);
+	biased_unlock(hold);
+}
+
+void ibal__post_finish(struct queue *queue)
+{
+	const lock_hold hold = ibal__biased_lock_briefly(queue->poster.lock);
+
+	post_probe(queue);
+	biased_unlock(hold);
+}
+
+/* ---- Refusing a chain ---- */
+
+COLD int ibal__post_refuse_closed(const struct poster *poster)
+{
+	const int err = ibal__dev_check(poster->dev);
+
+	if (err)
+		return err;
+	if (load_relaxed(&poster->gate) == POSTS_NOT_YET)
+		return ibal_set_error(-ENOTCONN, "cannot send on %s yet: link or connect it first",
+				      name_of(poster));
+	return ibal_set_error(-ENOTCONN, "%s has ended, and a QP never reconnects: make another",
+			      name_of(poster));
+}
+
+/* The last of the count requests may be one that has failed its checks. */
+static void forget_keys(struct poster *poster, const struct any_wr *wr, uint32_t count,
+			uint64_t first)
+{
+	for (; count && sges_are_sound(wr, poster->max_sge); wr = wr->next, count--) {
+		for (int i = 0; i < wr->num_sge; i++) {
+			struct key_use *use = keys_find(&poster->keys, wr->sg_list[i].lkey);
+
+			if (use)
+				key_use_undo(use, first);
+		}
+	}
+}
+
+COLD int ibal__post_undo(enum wr_id_kind kind, struct poster *poster, const struct any_wr *chain,
+			 uint32_t count, int err)
+{
+	if (kind == WR_ID_SHARED)
+		ibal__shared_undo(shared_of(poster), count);
+	else
+		forget_keys(poster, chain, count, load_relaxed(&queue_of(poster)->ring.tail));
+	if (err == -ENOMEM)
+		ibal_set_error(err, "cannot post to %s: out of memory", name_of(poster));
+	return err;
+}
+
+/* Returns false if there is room for count requests now. Otherwise an event will tell of it. */
+static bool await_room(struct queue *queue, uint32_t count)
+{
+	const uint64_t end = load_relaxed(&queue->ring.tail) + count;
+
+	if (ring_room(&queue->ring, end - count) >= count)
+		return false;
+	/* Silent sends give the user no reason to poll. */
+	if (queue->poster.selective)
+		ibal__cq_reap_without_waiting(queue->cq);
+	if (!ibal__cq_await_room(queue, end - queue->ring.depth))
+		return false;
+	if (queue_needs_probe(queue))
+		post_probe(queue);
+	return true;
+}
+
+int ibal__post_refuse_full(enum wr_id_kind kind, struct poster *poster, const struct any_wr *chain,
+			   uint32_t recorded)
+{
+	uint32_t count = 0;
+
+	if (recorded)
+		ibal__post_undo(kind, poster, chain, recorded, 0);
+	for (const struct any_wr *wr = chain; wr; wr = wr->next, count++) {
+		const int err = count < recorded ? 0 : check(kind, poster, wr);
+
+		if (err)
+			return err;
+		if (count == poster->depth)
+			return ibal_set_error(
+				-EMSGSIZE,
+				"cannot post a chain of more than %u requests to %s: that is its depth",
+				poster->depth, name_of(poster));
+	}
+	if (kind == WR_ID_SHARED ? ibal__shared_await_room(shared_of(poster), count)
+				 : await_room(queue_of(poster), count)) {
+		counter_add(&poster->refused_full, 1);
+		return ibal__fail_with(
+			-EAGAIN,
+			kind == WR_ID_SHARED
+				? "srq %#jx has no room for the chain in its depth of %ju: wait for IBAL_EVENT_WRITABLE"
+				: "qp %#jx has no room for the chain in its depth of %ju: wait for IBAL_EVENT_WRITABLE",
+			poster->handle, poster->depth);
+	}
+	if (count > poster->capacity) {
+		poster->copies = calloc(poster->depth, wr_size(kind));
+		if (!poster->copies)
+			return ibal__post_undo(kind, poster, chain, 0, -ENOMEM);
+		poster->capacity = poster->depth;
+	}
+	return POST_AGAIN;
+}
+
+/* Providers return errno, -errno, -1 or even 0. Ours is -EAGAIN only with an event to follow. */
+static int error_of(int result)
+{
+	int err = result == -1 ? -errno : result;
+
+	err = err > 0 ? -err : err;
+	return !err || err == -EAGAIN ? -EIO : err;
+}
+
+/*
+ * An SRQ cannot end as a QP does, so after a refusal midway it lives on, and the rest of the chain
+ * goes to on_reclaim. If the device names no request, it may have queued any, and all stay posted.
+ */
+static int recover_shared(struct poster *poster, const void *copies, const void *bad, int err)
+{
+	ibal__shared_withdraw(shared_of(poster), bad, bad != copies);
+	return bad == copies ? ibal__dev_result(poster->dev, err, "post a receive") : 0;
+}
+
+COLD int ibal__post_recover(enum wr_id_kind kind, struct poster *poster, const struct any_wr *chain,
+			    const struct any_wr *copies, int result, const struct any_wr *bad)
+{
+	const int err = error_of(result);
+	/* The connection is going down, and its cause is on the way. */
+	const bool closed = err == -ENOTCONN ||
+			    (err == -EINVAL && has_trait(poster, ADAPTER_EINVAL_WHEN_CLOSED));
+	struct queue *queue;
+	uint64_t first, tail;
+
+	if (kind == WR_ID_SHARED)
+		return recover_shared(poster, copies, bad, err);
+	queue = queue_of(poster);
+	tail = first = load_relaxed(&queue->ring.tail);
+	for (const struct any_wr *copy = copies; copy; copy = copy->next)
+		first--;
+	if (bad != copies) {
+		/* The device has some of the chain. If it names no request, it may have any. */
+		queue->ops->failed(queue, closed ? IBV_WC_WR_FLUSH_ERR : IBV_WC_GENERAL_ERR);
+		if (bad)
+			ibal__cq_flush(queue,
+				       first + (size_t)((const char *)bad - (const char *)copies) /
+						       wr_size(kind));
+		return 0;
+	}
+	forget_keys(poster, chain, (uint32_t)(tail - first), first);
+	/* The number from before the post is gone. A lower one only brings a signal forward. */
+	store_relaxed(&poster->signaled, load_acquire(&queue->ring.head));
+	ibal__cq_retract(queue, first);
+	if (closed && err == -EINVAL)
+		queue->ops->failed(queue, IBV_WC_WR_FLUSH_ERR);
+	/* A device that is flushing may show a completion before it frees the request's place. */
+	if (load_acquire(&poster->gate) == POSTS_ENDED)
+		return ibal__post_refuse_closed(poster);
+	return ibal__dev_result(poster->dev, err, "post the request");
+}
+
+/* ---- Posts that are traced, shielded or repeated ---- */
+
+/* No more SGEs than any device takes are read, since the requests have yet to be checked. */
+static void trace_chain(enum wr_id_kind kind, const struct poster *poster, const struct any_wr *wr)
+{
+	for (uint32_t left = poster->depth; wr && left; wr = wr->next, left--) {
+		const bool has_sges = sges_are_sound(wr, UINT8_MAX) && wr->num_sge;
+
+		ibal_log(poster->keys.object, IBAL_LOG_TRACE,
+			 "posting %s: id %#" PRIx64 ", address %#" PRIx64 ", length %" PRIu64,
+			 kind == WR_ID_SEND ? "send" : "receive", wr->wr_id,
+			 has_sges ? (uint64_t)wr->sg_list->addr : 0, has_sges ? length_of(wr) : 0);
+	}
+}
+
+int ibal__post_carefully(enum wr_id_kind kind, struct poster *poster, const struct any_wr *chain)
+{
+	struct ibv_send_wr stack[STACK_COPIES];
+	struct sigpipe_shield shield;
+	lock_hold hold;
+	int result;
+
+	/* Beforehand: once the device has a request, another thread may free it. */
+	if (poster->traced)
+		trace_chain(kind, poster, chain);
+	shield = ibal__sigpipe_raise_shield(kind == WR_ID_SEND &&
+					    has_trait(poster, ADAPTER_SIGPIPE));
+	hold = biased_lock(poster->lock);
+	do
+		result = post_chain(kind, poster, chain, stack);
+	while (result == POST_AGAIN);
+	biased_unlock(hold);
+	ibal__sigpipe_lower_shield(shield);
+	return result;
+}

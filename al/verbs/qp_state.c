@@ -1,0 +1,704 @@
+/*
+ * A QP's life, from INIT to the destroy of its native. move() makes every change of state.
+ *
+ * Anything can end a QP, under any lock, so ending only takes note. advance() does the rest, for
+ * the QP's task and for its teardown alike. No device's signal that a queue has drained can be
+ * relied on, so the device gets a bounded time, and nothing here sleeps.
+ */
+#include <string.h>
+
+#include "al/verbs/post.h"
+#include "al/verbs/qp.h"
+#include "complib/clock.h"
+
+/* How long a flush waits for the connection to say what caused it. */
+#define CAUSE_WAIT_MS 500
+/* A teardown can wait less, since destroying the native QP is what makes its buffers safe. */
+#define FLUSH_MS 500
+#define TEARDOWN_FLUSH_MS 100
+#define MOST_DELAY_MS 64
+/* No more counts between two looks: if the whole machine was paused, so was the device. */
+#define LONGEST_GAP_NS (2 * NS_PER_MS * MOST_DELAY_MS)
+#define NO_TIMER (-1)
+
+#define TO(state) (1U << (state))
+
+static const unsigned transitions[] = {
+	[QP_INIT] = TO(QP_RTR) | TO(QP_CONNECTING) | TO(QP_ENDING),
+	[QP_RTR] = TO(QP_INIT) | TO(QP_RTS) | TO(QP_ENDING),
+	[QP_CONNECTING] = TO(QP_INIT) | TO(QP_RTS) | TO(QP_ENDING),
+	[QP_RTS] = TO(QP_ENDING),
+	[QP_ENDING] = TO(QP_STOPPING),
+	[QP_STOPPING] = TO(QP_FLUSHING),
+	[QP_FLUSHING] = TO(QP_RETURNING) | TO(QP_DESTROYING),
+	[QP_RETURNING] = TO(QP_ENDED) | TO(QP_DESTROYING),
+	[QP_ENDED] = TO(QP_DESTROYING),
+	[QP_DESTROYING] = TO(QP_DESTROYED),
+	[QP_DESTROYED] = 0,
+};
+
+/* Under the state lock. Returns false, and does nothing, if there is no such transition. */
+static bool move(struct qp *qp, enum qp_state to)
+{
+	const enum qp_state from = load_relaxed(&qp->state);
+
+	if (!(transitions[from] & TO(to)))
+		return false;
+	store_release(&qp->state, to);
+	if (to == QP_RTS)
+		store_release(&qp->sq.poster.gate, POSTS_OPEN);
+	if (to == QP_ENDING) {
+		qp->ended_in = from;
+		store_release(&qp->sq.poster.gate, POSTS_ENDED);
+		store_release(&qp->rq.poster.gate, POSTS_ENDED);
+	}
+	return true;
+}
+
+static bool lock_and_move(struct qp *qp, enum qp_state to)
+{
+	bool moved;
+
+	lock_acquire(&qp->state_lock);
+	moved = move(qp, to);
+	lock_release(&qp->state_lock);
+	return moved;
+}
+
+static enum qp_state state_of(const struct qp *qp)
+{
+	return load_acquire(&qp->state);
+}
+
+static bool is_iwarp(const struct qp *qp)
+{
+	return qp->dev->adapter.info.transport == IBV_TRANSPORT_IWARP;
+}
+
+static void keep_data(struct qp *qp, const void *data, size_t length)
+{
+	qp->data.length = data ? min_size(length, sizeof(qp->data.bytes)) : 0;
+	if (qp->data.length)
+		memcpy(qp->data.bytes, data, qp->data.length);
+}
+
+/* ---- Ending. These only take note, so they are safe under any lock. ---- */
+
+/*
+ * One mishap is often reported by several sources, in any order. A flush is only ever an effect,
+ * and a report of a broken connection says less than the completion of the request that broke it.
+ * siw even reports a connection that it broke itself as closed in good order.
+ */
+static bool knows_better(const struct qp_end *later, const struct qp_end *first)
+{
+	if (first->source == QP_END_FLUSH)
+		return later->source == QP_END_REPORT || later->source == QP_END_FAILURE;
+	return first->source == QP_END_REPORT && later->source == QP_END_FAILURE &&
+	       (!first->status || first->status == -EIO || first->status == -ECONNRESET);
+}
+
+void ibal__qp_end(struct qp *qp, const struct qp_end *end)
+{
+	bool counts;
+
+	lock_acquire(&qp->state_lock);
+	counts = move(qp, QP_ENDING) ||
+		 (load_relaxed(&qp->state) == QP_ENDING && knows_better(end, &qp->end));
+	if (counts) {
+		qp->end = *end;
+		/* A connection can know that a request failed, and not how. */
+		if (end->status == -EIO && !end->wc_status)
+			qp->end.wc_status = IBV_WC_GENERAL_ERR;
+		if (!qp->was_connected)
+			keep_data(qp, end->data, end->length);
+	}
+	/* A user who asks for the end does not wait for a better cause. */
+	if (end->source == QP_END_USER)
+		qp->cause_due = clock_now();
+	lock_release(&qp->state_lock);
+	if (counts)
+		ibal_task_defer(&qp->task);
+}
+
+static void fail(struct qp *qp, enum ibv_wc_status status)
+{
+	const struct qp_end end = {
+		.source = status == IBV_WC_WR_FLUSH_ERR ? QP_END_FLUSH : QP_END_FAILURE,
+		.status = -EIO,
+		.wc_status = status,
+	};
+
+	ibal__qp_end(qp, &end);
+}
+
+static void end_by_user(struct qp *qp)
+{
+	ibal__qp_end(qp, &(struct qp_end){ .source = QP_END_USER });
+}
+
+void ibal__qp_async_event(void *state, enum ibv_event_type type)
+{
+	struct qp_end end = { .source = QP_END_REPORT, .status = -EIO };
+	struct qp *qp = state;
+
+	switch (type) {
+	case IBV_EVENT_DEVICE_FATAL:
+		ibal__qp_end(qp, &(struct qp_end){ .source = QP_END_FAILURE, .status = -ENODEV });
+		return;
+	case IBV_EVENT_QP_LAST_WQE_REACHED:
+		/* On an SRQ nothing need be flushed, so this may be the only sign of an error. */
+		qp->last_wqe = true;
+		fail(qp, IBV_WC_WR_FLUSH_ERR);
+		ibal_task_defer(&qp->task);
+		ibal_obj_resume(qp);
+		return;
+	case IBV_EVENT_QP_FATAL:
+		end.wc_status = IBV_WC_FATAL_ERR;
+		break;
+	case IBV_EVENT_QP_REQ_ERR:
+		end.wc_status = IBV_WC_REM_INV_REQ_ERR;
+		break;
+	case IBV_EVENT_QP_ACCESS_ERR:
+		end.wc_status = IBV_WC_LOC_ACCESS_ERR;
+		break;
+	default:
+		break;
+	}
+	ibal__inbox_add(&qp->inbox, type, 0);
+	ibal__qp_raise(qp, QP_EVENT_VERBS);
+	if (end.wc_status)
+		ibal__qp_end(qp, &end);
+}
+
+/* ---- From the end to the last request. Under the control mutex. ---- */
+
+static void reap(const struct qp *qp)
+{
+	ibal__cq_reap(qp->sq.cq);
+	if (qp->rq.cq != qp->sq.cq)
+		ibal__cq_reap(qp->rq.cq);
+}
+
+static bool device_has_requests(struct qp *qp)
+{
+	/* Only this event says that the QP is not filling one of the SRQ's buffers. */
+	if (qp->srq && qp->ended_in != QP_INIT && !qp->last_wqe &&
+	    !(qp->dev->adapter.traits & ADAPTER_NO_LAST_WQE))
+		return true;
+	return ibal__cq_is_pending(&qp->sq) || ibal__cq_is_pending(&qp->rq);
+}
+
+/*
+ * Each step below either moves the QP on, or returns the milliseconds after which it wants another
+ * look. NO_TIMER means that it has moved, or that something else will bring the next look.
+ * "closed" says that the QP has been destroyed and is not pinned, so that nobody can post to it.
+ */
+
+/* A flushed completion does not say why the QP ended, so the connection gets time to say. */
+static int fix_cause(struct qp *qp)
+{
+	int wait_ms = 0;
+
+	lock_acquire(&qp->state_lock);
+	if (qp->end.source == QP_END_FLUSH) {
+		/* From here, since the connection is heard only while the dispatcher runs. */
+		if (!qp->cause_due)
+			qp->cause_due = clock_after(CAUSE_WAIT_MS);
+		if (qp->connection)
+			wait_ms = clock_ms_until(qp->cause_due);
+		/* An iWARP device flushes a QP by itself when its connection goes. */
+		if (is_iwarp(qp))
+			qp->end.status = -ECONNRESET;
+	}
+	if (!wait_ms)
+		move(qp, QP_STOPPING);
+	lock_release(&qp->state_lock);
+	return wait_ms;
+}
+
+static int hang_up(struct qp *qp, bool closed)
+{
+	int wait_ms;
+
+	/* A completion that is waiting may tell the cause best. */
+	if (!closed)
+		reap(qp);
+	wait_ms = fix_cause(qp);
+	if (wait_ms)
+		return wait_ms;
+	/* A request that is posted in the error state may never complete. */
+	if (!closed || qp->sq.poster.can_probe) {
+		ibal__post_finish(&qp->sq);
+		ibal__post_finish(&qp->rq);
+	}
+	if (qp->connection)
+		qp->connection->hang_up(qp->connection, qp->end.status);
+	return NO_TIMER;
+}
+
+static int stop(struct qp *qp, bool closed)
+{
+	static const struct ibv_qp_attr attr = { .qp_state = IBV_QPS_ERR };
+
+	/* A QP that never left INIT has received nothing, so its teardown needs no flush. */
+	if (!closed || (qp->ended_in != QP_INIT && (qp->srq || device_has_requests(qp)))) {
+		const int err = dev_provider(qp->dev)->modify_qp(qp->native, &attr, IBV_QP_STATE);
+
+		/*
+		 * Without looked_at the device's time is up at once: one that has gone flushes
+		 * nothing and touches nothing, and in a teardown the destroy will do as well.
+		 */
+		if (!err)
+			qp->looked_at = clock_now();
+		else if (!ibal__dev_has_gone(qp->dev, err) && !closed)
+			return 1 << min_u32(qp->stop_failures++, 10);
+	}
+	lock_and_move(qp, QP_FLUSHING);
+	return NO_TIMER;
+}
+
+/* How long the device has had since it was stopped. */
+static uint64_t flushing_ms(struct qp *qp)
+{
+	const uint64_t now = clock_now(), gap = now - qp->looked_at;
+
+	qp->looked_at = now;
+	qp->flushing_ns += gap < LONGEST_GAP_NS ? gap : LONGEST_GAP_NS;
+	return qp->flushing_ns / NS_PER_MS;
+}
+
+/* Some devices erase a QP's completions as they destroy it, so get what can be had first. */
+static int await_flush(struct qp *qp, bool closed)
+{
+	const uint64_t limit_ms = closed ? TEARDOWN_FLUSH_MS : FLUSH_MS;
+	const uint64_t spent_ms = qp->looked_at ? flushing_ms(qp) : limit_ms;
+	/* Asked before the reap, since the last-WQE event vouches only for what came before it. */
+	const bool waiting = device_has_requests(qp);
+
+	reap(qp);
+	if (waiting && device_has_requests(qp) && spent_ms < limit_ms)
+		return (int)min_u32((uint32_t)spent_ms / 2 + 1, MOST_DELAY_MS);
+	if (waiting && qp->srq)
+		reap(qp);
+	if (closed) {
+		lock_and_move(qp, QP_DESTROYING);
+		return NO_TIMER;
+	}
+	ibal__cq_flush_all(&qp->sq);
+	ibal__cq_flush_all(&qp->rq);
+	/* A device can receive before we hear that it is connected, but to the user it never was.
+	 */
+	if (qp->connection && !qp->was_connected) {
+		ibal__cq_void(&qp->rq);
+		ibal__qp_pause(qp, false);
+	}
+	lock_and_move(qp, QP_RETURNING);
+	return NO_TIMER;
+}
+
+/* With IBAL_CQ_POLL it is enough that the results are ready to poll. */
+static bool awaits_handlers(struct queue *queue)
+{
+	return queue->cq->mode != IBAL_CQ_POLL && ibal__cq_await_all(queue);
+}
+
+static int step(struct qp *qp, bool closed)
+{
+	switch (state_of(qp)) {
+	case QP_ENDING:
+		return hang_up(qp, closed);
+	case QP_STOPPING:
+		return stop(qp, closed);
+	case QP_FLUSHING:
+		return await_flush(qp, closed);
+	case QP_RETURNING:
+	case QP_ENDED:
+		if (closed)
+			lock_and_move(qp, QP_DESTROYING);
+		else if (!awaits_handlers(&qp->sq) && !awaits_handlers(&qp->rq) &&
+			 lock_and_move(qp, QP_ENDED))
+			ibal__qp_raise(qp, QP_EVENT_DISCONNECTED);
+		return NO_TIMER;
+	default:
+		return NO_TIMER;
+	}
+}
+
+/* Takes a QP that has ended as far towards the goal as it can go now. */
+static int advance(struct qp *qp, enum qp_state goal, bool closed)
+{
+	int delay_ms = NO_TIMER;
+
+	for (enum qp_state last = QP_INIT; state_of(qp) != last && state_of(qp) < goal;) {
+		last = state_of(qp);
+		delay_ms = step(qp, closed);
+	}
+	return delay_ms;
+}
+
+/* Has silent sends completed and polled, ever more slowly, for as long as someone waits. */
+static void push_silent_sends(struct qp *qp, unsigned reasons)
+{
+	ibal__post_probe(&qp->sq);
+	if (ibal__cq_needs_reaping(&qp->sq))
+		ibal__cq_reap(qp->sq.cq);
+	if (!(reasons & IBAL_TASK_TIMER))
+		qp->reap_delay_ms = 1;
+	else if (qp->reap_delay_ms < MOST_DELAY_MS)
+		qp->reap_delay_ms *= 2;
+	if (ibal__cq_needs_reaping(&qp->sq))
+		ibal_task_set_timer(&qp->task, qp->reap_delay_ms);
+}
+
+static void run(void *arg, unsigned reasons)
+{
+	struct qp *qp = arg;
+	unsigned failures;
+
+	pthread_mutex_lock(&qp->control);
+	if (state_of(qp) >= QP_ENDING)
+		ibal_task_set_timer(&qp->task, advance(qp, QP_ENDED, false));
+	else
+		push_silent_sends(qp, reasons);
+	failures = state_of(qp) == QP_STOPPING ? qp->stop_failures : 0;
+	pthread_mutex_unlock(&qp->control);
+	if (failures > 1 && !(failures & (failures - 1)))
+		ibal_log(qp, IBAL_LOG_ERROR,
+			 "its requests cannot come back yet: %s has refused %u times to stop it",
+			 dev_name(qp->dev), failures);
+}
+
+void ibal__qp_disconnect(struct qp *qp)
+{
+	/* A failure that is waiting in a CQ came first. */
+	if (state_of(qp) < QP_ENDING)
+		reap(qp);
+	end_by_user(qp);
+	pthread_mutex_lock(&qp->control);
+	ibal_task_set_timer(&qp->task, advance(qp, QP_ENDED, false));
+	pthread_mutex_unlock(&qp->control);
+}
+
+void ibal__qp_closing(struct qp *qp)
+{
+	end_by_user(qp);
+	pthread_mutex_lock(&qp->control);
+	advance(qp, QP_STOPPING, true);
+	pthread_mutex_unlock(&qp->control);
+}
+
+static int destroy_native(struct qp *qp)
+{
+	struct cq *first = qp->sq.cq < qp->rq.cq ? qp->sq.cq : qp->rq.cq;
+	struct cq *second = first == qp->sq.cq ? qp->rq.cq : qp->sq.cq;
+	int err;
+
+	ibal__cq_suspend(first);
+	if (second != first)
+		ibal__cq_suspend(second);
+	err = dev_provider(qp->dev)->destroy_qp(qp->native);
+	if (second != first)
+		ibal__cq_resume(second);
+	ibal__cq_resume(first);
+	err = ibal__dev_destroyed(qp->dev, err, "destroy the QP");
+	if (!err) {
+		reap(qp);
+		lock_and_move(qp, QP_DESTROYED);
+	}
+	return err;
+}
+
+int ibal__qp_destroy_native(struct qp *qp)
+{
+	int delay_ms, err = 0;
+
+	if (!qp->native)
+		return 0;
+	end_by_user(qp);
+	pthread_mutex_lock(&qp->control);
+	delay_ms = advance(qp, QP_DESTROYING, true);
+	if (state_of(qp) == QP_DESTROYING)
+		err = destroy_native(qp);
+	else if (state_of(qp) != QP_DESTROYED)
+		err = ibal_obj_wait(qp, delay_ms, "the device to flush its requests");
+	pthread_mutex_unlock(&qp->control);
+	return err;
+}
+
+/* ---- What the queues tell the QP ---- */
+
+static void on_failure(struct queue *queue, enum ibv_wc_status status)
+{
+	fail(qp_of(queue), status);
+}
+
+static void run_soon(struct queue *queue)
+{
+	ibal_task_defer(&qp_of(queue)->task);
+}
+
+static void on_room(struct waiter *waiter)
+{
+	ibal__qp_raise(qp_of(container_of(waiter, struct queue, room)), QP_EVENT_WRITABLE);
+}
+
+static void on_returned(struct waiter *waiter)
+{
+	run_soon(container_of(waiter, struct queue, returned));
+}
+
+void ibal__qp_init_state(struct qp *qp)
+{
+	static const struct queue_ops ops = {
+		.failed = on_failure,
+		.stalled = run_soon,
+		.deliver_event = ibal__qp_deliver_event,
+	};
+
+	qp->sq.ops = qp->rq.ops = &ops;
+	qp->sq.room.wake = qp->rq.room.wake = on_room;
+	qp->sq.returned.wake = qp->rq.returned.wake = on_returned;
+	qp->rq.poster.gate = POSTS_OPEN;
+	pthread_mutex_init(&qp->control, NULL);
+	ibal_task_init(&qp->task, qp, 0, run, qp);
+}
+
+/* ---- From INIT to RTS ---- */
+
+/* Under the control mutex, or before the QP has a handle. */
+static int modify_native(struct qp *qp, const struct ibv_qp_attr *attr, int mask)
+{
+	const int err = dev_provider(qp->dev)->modify_qp(qp->native, attr, mask);
+
+	if (!err && (mask & IBV_QP_MAX_QP_RD_ATOMIC))
+		ibal__poster_allow_reads(&qp->sq.poster, attr->max_rd_atomic);
+	if (!err && (mask & IBV_QP_ACCESS_FLAGS))
+		qp->refuses_writes = !(attr->qp_access_flags & IBV_ACCESS_REMOTE_WRITE);
+	return err;
+}
+
+int ibal__qp_init_native(struct qp *qp)
+{
+	struct ibv_qp_attr attr = {
+		.qp_state = IBV_QPS_INIT,
+		.port_num = qp->port,
+		.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
+	};
+	int mask = IBV_QP_STATE | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
+
+	if (qp->dev->adapter.info.features & IBAL_DEV_ATOMICS)
+		attr.qp_access_flags |= IBV_ACCESS_REMOTE_ATOMIC;
+	if (!is_iwarp(qp))
+		mask |= IBV_QP_PKEY_INDEX;
+	return ibal__dev_result(qp->dev, modify_native(qp, &attr, mask), "move the QP to INIT");
+}
+
+/* Under the state lock. A silent tail may be left only where a probe can push it out. */
+static bool enable_sends(struct qp *qp, bool peer_takes_writes)
+{
+	if (transitions[load_relaxed(&qp->state)] & TO(QP_RTS))
+		qp->sq.poster.can_probe = peer_takes_writes && qp->sq.probe_slots;
+	return move(qp, QP_RTS);
+}
+
+static void lock_and_enable_sends(struct qp *qp, bool peer_takes_writes)
+{
+	lock_acquire(&qp->state_lock);
+	enable_sends(qp, peer_takes_writes);
+	lock_release(&qp->state_lock);
+}
+
+static int check_not_ended(const struct qp *qp)
+{
+	const int err = ibal__dev_check(qp->dev);
+
+	if (err || state_of(qp) < QP_ENDING)
+		return err;
+	return ibal_set_error(-ENOTCONN, "%s has ended, and a QP never reconnects: make another",
+			      ibal_obj_name(qp));
+}
+
+int ibal__qp_check_fresh(const struct qp *qp)
+{
+	const enum qp_state state = state_of(qp);
+	const int err = check_not_ended(qp);
+
+	if (err || state == QP_INIT)
+		return err;
+	return ibal_set_error(-EISCONN, "%s has been linked or connected already: make another",
+			      ibal_obj_name(qp));
+}
+
+/* The state moves before the native does, so that an end meanwhile knows that it could receive. */
+static int leave_init(struct qp *qp, enum qp_state to)
+{
+	const int err = ibal__dev_check(qp->dev);
+
+	return err || lock_and_move(qp, to) ? err : ibal__qp_check_fresh(qp);
+}
+
+static int link_native(struct qp *qp, const struct qp_link *link)
+{
+	int err = leave_init(qp, QP_RTR);
+
+	if (err)
+		return err;
+	err = modify_native(qp, &link->rtr, link->rtr_mask);
+	if (err) {
+		lock_and_move(qp, QP_INIT);
+		return ibal__dev_result(qp->dev, err, "find a path to the peer");
+	}
+	err = modify_native(qp, &link->rts, link->rts_mask);
+	/* The native has no way back from RTR. */
+	if (err)
+		fail(qp, IBV_WC_GENERAL_ERR);
+	else
+		lock_and_enable_sends(qp, link->peer_takes_writes);
+	return ibal__dev_result(qp->dev, err, "move the QP to RTS");
+}
+
+int ibal__qp_link(struct qp *qp, const struct qp_link *link)
+{
+	int err;
+
+	pthread_mutex_lock(&qp->control);
+	err = link_native(qp, link);
+	pthread_mutex_unlock(&qp->control);
+	return err;
+}
+
+static int modify_for_user(struct qp *qp, const struct ibv_qp_attr *attr, int mask)
+{
+	/* On iWARP, rdma_init_qp_attr() gives RTS with an empty mask. */
+	const bool moves =
+		(mask & IBV_QP_STATE) || (!mask && is_iwarp(qp) && attr->qp_state == IBV_QPS_RTS);
+	const bool to_rts = moves && attr->qp_state == IBV_QPS_RTS;
+	bool left_init;
+	int err = check_not_ended(qp);
+
+	if (err)
+		return err;
+	if (moves && qp->connection && state_of(qp) != QP_RTS)
+		return ibal__qp_check_fresh(qp);
+	left_init = moves && attr->qp_state != IBV_QPS_INIT && lock_and_move(qp, QP_RTR);
+	/* On iWARP, the kernel moves the QP to RTS as it connects, and nobody else may. */
+	if (!to_rts || !is_iwarp(qp))
+		err = modify_native(qp, attr, mask);
+	if (err && left_init)
+		lock_and_move(qp, QP_INIT);
+	if (err == -EINVAL)
+		return ibal_set_error(
+			err,
+			"%s refuses to modify %s with the mask %#x: see ibv_modify_qp(3) for what each step needs",
+			dev_name(qp->dev), ibal_obj_name(qp), (unsigned)mask);
+	/* Nothing is known of a peer that the user has chosen by hand. */
+	if (!err && to_rts)
+		lock_and_enable_sends(qp, false);
+	return ibal__dev_result(qp->dev, err, "modify the QP");
+}
+
+int ibal__qp_modify(struct qp *qp, const struct ibv_qp_attr *attr, int mask)
+{
+	int err;
+
+	if (mask & IBV_QP_CAP)
+		return ibal_set_error(-EINVAL, "cannot change the sizes of %s: make another QP",
+				      ibal_obj_name(qp));
+	if ((mask & IBV_QP_STATE) && attr->qp_state == IBV_QPS_RESET)
+		return ibal_set_error(-EINVAL,
+				      "cannot reset %s, which would lose requests: make another QP",
+				      ibal_obj_name(qp));
+	if ((mask & IBV_QP_STATE) && attr->qp_state == IBV_QPS_ERR) {
+		ibal__qp_disconnect(qp);
+		return 0;
+	}
+	pthread_mutex_lock(&qp->control);
+	err = modify_for_user(qp, attr, mask);
+	pthread_mutex_unlock(&qp->control);
+	return err;
+}
+
+int ibal__qp_query(struct qp *qp, struct ibv_qp_attr *attr)
+{
+	int err;
+
+	/* libibverbs writes the state into the native QP, in a query as in a modify. */
+	pthread_mutex_lock(&qp->control);
+	err = dev_provider(qp->dev)->query_qp(qp->native, attr);
+	pthread_mutex_unlock(&qp->control);
+	return ibal__dev_result(qp->dev, err, "query the QP");
+}
+
+/* ---- For a connection manager ---- */
+
+void ibal__qp_describe(const struct qp *qp, struct qp_description *description)
+{
+	*description = (struct qp_description){ qp->dev, qp->native, qp->port, qp->path };
+}
+
+int ibal__qp_attach(struct qp *qp, struct qp_connection *connection)
+{
+	int err;
+
+	pthread_mutex_lock(&qp->control);
+	err = leave_init(qp, QP_CONNECTING);
+	if (err) {
+		pthread_mutex_unlock(&qp->control);
+		return err;
+	}
+	qp->connection = connection;
+	ibal__qp_pause(qp, true);
+	return 0;
+}
+
+void ibal__qp_attached(struct qp *qp)
+{
+	pthread_mutex_unlock(&qp->control);
+}
+
+void ibal__qp_detach(struct qp *qp)
+{
+	lock_and_move(qp, QP_INIT);
+	qp->connection = NULL;
+	ibal__qp_pause(qp, false);
+	pthread_mutex_unlock(&qp->control);
+}
+
+struct qp_connection *ibal__qp_connection(struct qp *qp)
+{
+	struct qp_connection *connection;
+
+	pthread_mutex_lock(&qp->control);
+	connection = qp->connection;
+	pthread_mutex_unlock(&qp->control);
+	return connection;
+}
+
+int ibal__qp_modify_native(struct qp *qp, const struct ibv_qp_attr *attr, int mask)
+{
+	int err = -ENOTCONN;
+
+	pthread_mutex_lock(&qp->control);
+	if (state_of(qp) < QP_STOPPING)
+		err = modify_native(qp, attr, mask);
+	pthread_mutex_unlock(&qp->control);
+	return err;
+}
+
+void ibal__qp_connected(struct qp *qp, uint8_t read_depth, const void *data, size_t length)
+{
+	lock_acquire(&qp->state_lock);
+	if (!read_depth)
+		ibal__poster_allow_reads(&qp->sq.poster, false);
+	/*
+	 * Every connection manager lets the peer write. And a peer can connect, send and leave
+	 * before we hear of any of it, so a mere end is no bar to the event.
+	 */
+	if (enable_sends(qp, true) || (load_relaxed(&qp->state) == QP_ENDING &&
+				       !qp->was_connected && qp->end.source != QP_END_REPORT)) {
+		qp->was_connected = true;
+		keep_data(qp, data, length);
+		ibal__qp_raise(qp, QP_EVENT_CONNECTED);
+	}
+	lock_release(&qp->state_lock);
+}

@@ -1,0 +1,136 @@
+/*
+ * A work queue, as the request path sees it. post.h fills it, and cq.c empties it. Neither knows
+ * what a QP is: they tell the queue's object through struct queue_ops.
+ *
+ * Locks nest in this order. Each is taken in the one file that is named.
+ *
+ *	a CQ's room mutex	cq_setup.c
+ *	a QP's control mutex	qp_state.c
+ *	a CQ's suspend mutex	cq.c
+ *	a post lock		post.h and post.c
+ *	the table of keys	keys.c
+ *	a CQ's lock		cq.c
+ *	an SRQ's lock		shared_queue.c; or the provider's locks
+ *	a device's lock		dev.c
+ *	a QP's state lock	qp_state.c
+ *	a CQ's event lock	cq.c; an inbox's, event.c; an MR's, mr.c
+ *
+ * The core's locks come last. No lock is held during a call to the user.
+ */
+#ifndef AL_VERBS_QUEUE_H
+#define AL_VERBS_QUEUE_H
+
+#include "al/request/ring.h"
+#include "al/verbs/biased_lock.h"
+#include "al/verbs/keys.h"
+
+/* The most results that one call of a handler gets. */
+#define BATCH 16
+
+struct cq;
+struct dev;
+struct queue;
+struct shared_queue;
+
+enum post_gate {
+	POSTS_NOT_YET,
+	POSTS_OPEN,
+	POSTS_ENDED,
+};
+
+/* The posting side of a send queue, a receive queue or an SRQ. Under its lock. */
+struct poster {
+	struct biased_lock *lock; /* own_lock, or one that QPs share with their doorbell */
+	void *native;		  /* struct ibv_qp or struct ibv_srq */
+	void *copies;		  /* for the device, once a chain has been too long for the stack */
+	uint32_t capacity;	  /* of that, or of the stack */
+	_Atomic uint8_t gate;	  /* enum post_gate; anyone may change it */
+	bool careful;		  /* posts are traced, or need a shield against SIGPIPE */
+	bool traced;
+	bool selective; /* sends without IBV_SEND_SIGNALED are silent */
+	/* A bit for each opcode that needs only the inline checks: as it is, and with inline data.
+	 */
+	_Atomic uint32_t plain_opcodes;
+	uint32_t plain_inline_opcodes;
+	uint32_t max_message, max_inline;
+
+	/* Under selective signaling. */
+	uint32_t signal_every;
+	bool can_probe;		   /* so a post need not end with a signaled request */
+	_Atomic uint64_t signaled; /* a completion will come for the request before this one */
+	_Atomic uint64_t probed;   /* the value of that after the last probe */
+
+	struct key_cache keys;
+	struct biased_lock own_lock;
+
+	struct dev *dev;
+	ibal_obj_t handle;
+	uint32_t depth, max_sge, max_read_sge;
+	uint32_t opcodes;	    /* a bit for each that the device has */
+	atomic_bool no_read_depth;  /* a read or an atomic could never be issued */
+	struct ibv_sge *spare_sges; /* for lists that have lost their empty SGEs */
+	_Atomic uint64_t refused_full;
+};
+
+/* A receive queue's part in an SRQ. Under the SRQ's lock. */
+struct srq_member {
+	struct shared_queue *shared; /* NULL if the queue has buffers of its own */
+	struct list arrived;	     /* records that have finished */
+	struct list lent;	     /* records whose handler has not returned */
+	uint64_t floor;		     /* it holds no buffer that was posted before this one */
+	struct heap_node by_floor;
+	bool sealed; /* the QP has told of its end, so buffers go to the SRQ's on_reclaim */
+};
+
+/* The first two are called under the CQ's lock, and only take note. */
+struct queue_ops {
+	/* A request has failed, or completions have been lost. */
+	void (*failed)(struct queue *queue, enum ibv_wc_status status);
+	/* Someone waits for silent sends: see ibal__post_probe() and ibal__cq_needs_reaping(). */
+	void (*stalled)(struct queue *queue);
+	/* One turn, as one of the CQ's handlers, for each ibal__cq_announce(). The object is
+	 * pinned. */
+	void (*deliver_event)(struct queue *queue);
+};
+
+struct queue {
+	/* On an SRQ the ring has no records, and only counts the buffers that have arrived. */
+	struct ring ring;
+
+	/* Under the CQ's lock, except that whoever has borrowed the queue moves the ring's head. */
+	struct list ready;
+	struct heap waiters; /* for values of ring.retired */
+	bool lent;	     /* results are out with a callback */
+	bool paused;	     /* results wait in the queue */
+	bool plain;	     /* fixed: it has no SRQ, and is not traced */
+	uint32_t qp_num;
+	ibal_obj_t handle;
+	void (*on_completion)(ibal_qp_t qp, const struct ibv_wc *wc, int count, void *context);
+	void *context;
+
+	struct poster poster;
+	struct srq_member member;
+	struct cq *cq;
+	const struct queue_ops *ops;
+	bool has_room;		  /* in the CQ */
+	uint32_t probe_slots;	  /* that the device's queue has beyond the depth */
+	_Atomic uint64_t awaited; /* the highest number that anyone has waited for */
+	struct waiter room;	  /* for a post that was refused with -EAGAIN */
+	struct waiter returned;	  /* for the end of the QP */
+	struct hash_node by_qp_num;
+	struct list eventful;	     /* under the CQ's event lock */
+	const void *borrower;	     /* IBAL_CQ_POLL: the thread whose on_notify has polled it */
+	struct queue *next_borrowed; /* by that thread */
+};
+
+/* Whether someone waits for a send that no completion will cover, and a probe may be posted. */
+static inline bool queue_needs_probe(const struct queue *queue)
+{
+	const struct poster *poster = &queue->poster;
+
+	return load_acquire(&poster->gate) == POSTS_OPEN && poster->can_probe &&
+	       load_relaxed(&queue->awaited) > load_relaxed(&poster->signaled) &&
+	       load_acquire(&queue->ring.head) >= load_relaxed(&poster->probed);
+}
+
+#endif

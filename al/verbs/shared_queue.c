@@ -1,0 +1,395 @@
+/*
+ * A record goes round these lists:
+ *
+ *	free -> stash -> posted -> a QP's arrived -> that QP's lent -> free
+ *	                   |  \-> doubtful    |
+ *	                   \---------+--------+----> orphans -> on_reclaim -> free
+ *
+ * A buffer's room is free once its result has been copied out, so that a handler can post it again.
+ * Its record, and with it its MRs, are free only when the callback has returned.
+ */
+#include "al/verbs/shared_queue.h"
+
+#include "al/verbs/dev.h"
+
+#define SEARCH_DELAY_MS 10
+
+static lock_hold lock_briefly(struct shared_queue *shared)
+{
+	return ibal__biased_lock_briefly(&shared->lock);
+}
+
+int ibal__shared_init(struct shared_queue *shared, struct ibal_task *task)
+{
+	const void *object = shared->poster.keys.object;
+
+	shared->task = task;
+	list_init(&shared->stash);
+	list_init(&shared->posted);
+	list_init(&shared->orphans);
+	list_init(&shared->reclaiming);
+	list_init(&shared->doubtful);
+	shared->replaces_doubtful = true;
+	/* Numbers start apart, so that one SRQ's wr_id means nothing to another. */
+	shared->published = shared->next_seq = hash_mix(ibal_obj_handle(object)) + 1;
+	ibal__biased_lock_init(&shared->lock, object, false);
+	ibal__free_list_init(&shared->records, shared->poster.max_sge);
+	return ibal__free_list_grow(&shared->records, shared->poster.depth + BATCH);
+}
+
+static ALWAYS_INLINE void return_keys(struct shared_record *record)
+{
+	for (uint32_t i = 0; i < record->key_count; i++) {
+		struct key_use *use = record->keys[i];
+		const uint64_t returned = load_relaxed(&use->returned) + 1;
+
+		store_release(&use->returned, returned);
+		waiters_wake(&use->waiters, returned);
+	}
+}
+
+static ALWAYS_INLINE void free_records(struct shared_queue *shared, struct list *records)
+{
+	for (const struct list *at = records->next; at != records; at = at->next)
+		return_keys(shared_record_at(at));
+	list_splice(&shared->records.free, records);
+}
+
+bool ibal__shared_await_key(struct key_use *use, struct waiter *waiter)
+{
+	struct shared_queue *shared = container_of(use->cache, struct shared_queue, poster.keys);
+	const uint64_t named = load_relaxed(&use->last);
+	lock_hold hold;
+	bool waits;
+
+	if (load_acquire(&use->returned) >= named)
+		return false;
+	hold = lock_briefly(shared);
+	waits = load_relaxed(&use->returned) < named;
+	if (waits)
+		ibal__heap_add(&use->waiters, &waiter->node, named);
+	biased_unlock(hold);
+	return waits;
+}
+
+static ALWAYS_INLINE void make_room(struct shared_queue *shared, uint32_t count)
+{
+	store_relaxed(&shared->outstanding, load_relaxed(&shared->outstanding) - count);
+	if (unlikely(shared->wanted) && shared_room(shared) >= shared->wanted) {
+		shared->wanted = 0;
+		shared->writable = true;
+		ibal_task_defer(shared->task);
+	}
+}
+
+bool ibal__shared_await_room(struct shared_queue *shared, uint32_t count)
+{
+	const lock_hold hold = lock_briefly(shared);
+	const bool full = shared_room(shared) < count;
+
+	if (full && (!shared->wanted || count < shared->wanted))
+		shared->wanted = count;
+	biased_unlock(hold);
+	return full;
+}
+
+bool ibal__shared_take_writable(struct shared_queue *shared)
+{
+	const lock_hold hold = lock_briefly(shared);
+	const bool due = shared->writable;
+
+	shared->writable = false;
+	biased_unlock(hold);
+	return due;
+}
+
+int ibal__shared_restock(struct shared_queue *shared)
+{
+	const lock_hold hold = biased_lock(&shared->lock);
+	int err = 0;
+
+	/* Several handlers at once, or buffers in doubt, can need more than the first records. */
+	if (unlikely(list_empty(&shared->records.free)))
+		err = ibal__free_list_grow(&shared->records, BATCH);
+	list_splice(&shared->stash, &shared->records.free);
+	biased_unlock(hold);
+	return err;
+}
+
+void ibal__shared_publish(struct shared_queue *shared, struct list *last, uint32_t count)
+{
+	const lock_hold hold = biased_lock(&shared->lock);
+
+	list_move_front(&shared->posted, &shared->stash, last);
+	shared->published = shared->next_seq += count;
+	store_relaxed(&shared->outstanding, load_relaxed(&shared->outstanding) + count);
+	biased_unlock(hold);
+}
+
+void ibal__shared_undo(struct shared_queue *shared, uint32_t count)
+{
+	const lock_hold hold = lock_briefly(shared);
+
+	for (const struct list *at = shared->stash.next; count--; at = at->next) {
+		store_relaxed(&shared_record_at(at)->wr_id, 0);
+		return_keys(shared_record_at(at));
+	}
+	biased_unlock(hold);
+}
+
+/* The device does not have the buffer any more. */
+static ALWAYS_INLINE void unpost(struct shared_queue *shared, struct shared_record *record)
+{
+	store_relaxed(&record->wr_id, 0);
+	list_remove(&record->link);
+	if (unlikely(record->in_doubt)) {
+		record->in_doubt = false;
+		store_relaxed(&shared->in_doubt, load_relaxed(&shared->in_doubt) - 1);
+	}
+}
+
+static void orphan(struct shared_queue *shared, struct shared_record *record)
+{
+	if (list_empty(&shared->orphans))
+		ibal_task_defer(shared->task);
+	list_append(&shared->orphans, &record->link);
+}
+
+static void flush(struct shared_queue *shared, struct shared_record *record)
+{
+	unpost(shared, record);
+	record_fail(&record->record, IBV_WC_WR_FLUSH_ERR, 0);
+	orphan(shared, record);
+}
+
+void ibal__shared_withdraw(struct shared_queue *shared, const struct ibv_recv_wr *copies,
+			   bool flushed)
+{
+	const lock_hold hold = lock_briefly(shared);
+
+	for (const struct ibv_recv_wr *wr = copies; wr; wr = wr->next) {
+		struct shared_record *record = free_list_find(&shared->records, wr->wr_id);
+
+		if (record && flushed) {
+			flush(shared, record);
+		} else if (record) {
+			unpost(shared, record);
+			return_keys(record);
+			list_append(&shared->records.free, &record->link);
+			make_room(shared, 1);
+		}
+	}
+	biased_unlock(hold);
+}
+
+static ALWAYS_INLINE void ask_for_search(struct shared_queue *shared)
+{
+	if (unlikely(shared->doubted) && !shared->search_is_due) {
+		shared->search_is_due = true;
+		ibal_task_set_timer(shared->task, SEARCH_DELAY_MS);
+	}
+}
+
+int ibal__shared_complete(struct queue *queue, const struct ibv_wc *wc)
+{
+	struct srq_member *member = &queue->member;
+	struct shared_queue *shared = member->shared;
+	/* A thread that only tears down must not earn the bias: it may never have pinned. */
+	const lock_hold hold = biased_lock_as(&shared->lock, false);
+	struct shared_record *record = free_list_find(&shared->records, wc->wr_id);
+
+	if (unlikely(!record)) {
+		biased_unlock(hold);
+		return RING_STALE;
+	}
+	unpost(shared, record);
+	record_complete(&record->record, wc);
+	record->record.wc.qp_num = queue->qp_num;
+	member->floor = record->seq + 1;
+	if (member->floor > shared->taken)
+		shared->taken = member->floor;
+	ask_for_search(shared);
+	if (unlikely(member->sealed)) {
+		orphan(shared, record);
+	} else {
+		list_append(&member->arrived, &record->link);
+		store_relaxed(&queue->ring.tail, ++queue->ring.done);
+	}
+	biased_unlock(hold);
+	if (unlikely(wc->status != IBV_WC_SUCCESS))
+		counter_add(&queue->ring.errors, 1);
+	return (int)wc->status;
+}
+
+/* Copies out the first records of one list, up to room, and moves them to another. */
+static ALWAYS_INLINE int hand_out(struct shared_queue *shared, struct list *from, struct list *to,
+				  struct ibv_wc *wc, uint64_t *addrs, int room)
+{
+	struct list *last = from;
+	int count = 0;
+
+	for (; count < room && last->next != from; count++) {
+		last = last->next;
+		wc[count] = shared_record_at(last)->record.wc;
+		if (unlikely(addrs))
+			addrs[count] = shared_record_at(last)->record.addr;
+	}
+	if (count)
+		list_move_front(to, from, last);
+	make_room(shared, (uint32_t)count);
+	return count;
+}
+
+int ibal__shared_take(struct queue *queue, uint64_t end, struct ibv_wc *wc, uint64_t *addrs,
+		      int room)
+{
+	struct srq_member *member = &queue->member;
+	const uint64_t head = load_relaxed(&queue->ring.head);
+	const lock_hold hold = biased_lock(&member->shared->lock);
+	const int count = hand_out(member->shared, &member->arrived, &member->lent, wc, addrs,
+				   (int)min_size(end - head, (size_t)room));
+
+	biased_unlock(hold);
+	store_release(&queue->ring.head, head + (uint64_t)count);
+	return count;
+}
+
+void ibal__shared_retire(struct queue *queue)
+{
+	struct srq_member *member = &queue->member;
+	const lock_hold hold = biased_lock_as(&member->shared->lock, false);
+
+	free_records(member->shared, &member->lent);
+	biased_unlock(hold);
+}
+
+void ibal__shared_void(struct queue *queue)
+{
+	const struct list *arrived = &queue->member.arrived;
+	const lock_hold hold = lock_briefly(queue->member.shared);
+
+	for (const struct list *at = arrived->next; at != arrived; at = at->next) {
+		struct record *record = &shared_record_at(at)->record;
+
+		if (record->wc.status == IBV_WC_SUCCESS) {
+			record_fail(record, IBV_WC_WR_FLUSH_ERR, 0);
+			record->wc.qp_num = queue->qp_num;
+			counter_add(&queue->ring.errors, 1);
+		}
+	}
+	biased_unlock(hold);
+}
+
+void ibal__shared_join(struct queue *queue)
+{
+	struct srq_member *member = &queue->member;
+	const lock_hold hold = lock_briefly(member->shared);
+
+	member->floor = member->shared->taken;
+	ibal__heap_add(&member->shared->members, &member->by_floor, member->floor);
+	biased_unlock(hold);
+}
+
+void ibal__shared_leave(struct queue *queue, bool could_receive)
+{
+	struct srq_member *member = &queue->member;
+	struct shared_queue *shared = member->shared;
+	const lock_hold hold = lock_briefly(shared);
+
+	ibal__heap_remove(&shared->members, &member->by_floor);
+	while (!list_empty(&member->arrived))
+		orphan(shared, shared_record_at(list_pop(&member->arrived)));
+	if (could_receive && (shared->poster.dev->adapter.traits & ADAPTER_SRQ_IN_ORDER))
+		shared->doubted = shared->published;
+	ask_for_search(shared);
+	biased_unlock(hold);
+}
+
+/* A completion raises a floor without touching the heap, whose keys are put right here. */
+static uint64_t lowest_floor(struct shared_queue *shared)
+{
+	while (shared->members.top) {
+		struct srq_member *member =
+			container_of(shared->members.top, struct srq_member, by_floor);
+
+		if (member->floor <= member->by_floor.key)
+			return member->floor;
+		ibal__heap_remove(&shared->members, &member->by_floor);
+		ibal__heap_add(&shared->members, &member->by_floor, member->floor);
+	}
+	return shared->taken;
+}
+
+/* The first record of a list, if it was posted before limit. */
+static struct shared_record *first_below(const struct list *records, uint64_t limit)
+{
+	if (list_empty(records) || shared_record_at(records->next)->seq >= limit)
+		return NULL;
+	return shared_record_at(records->next);
+}
+
+static void flush_below(struct shared_queue *shared, struct list *records, uint64_t limit)
+{
+	for (struct shared_record *record; (record = first_below(records, limit));)
+		flush(shared, record);
+}
+
+/*
+ * rxe drops the buffer that a QP was filling when it failed. It hands buffers out in order, so one
+ * that a later one has overtaken has left the SRQ, and is in doubt. A QP fills its buffers in order
+ * too, so it holds none below its floor. A buffer below every floor is therefore with no live QP.
+ */
+void ibal__shared_find_lost(struct shared_queue *shared)
+{
+	const lock_hold hold = lock_briefly(shared);
+	const uint64_t limit = shared->taken < shared->doubted ? shared->taken : shared->doubted;
+
+	shared->search_is_due = false;
+	for (struct shared_record *record; (record = first_below(&shared->posted, limit));) {
+		record->in_doubt = true;
+		store_relaxed(&shared->in_doubt, load_relaxed(&shared->in_doubt) + 1);
+		list_move_front(&shared->doubtful, &shared->posted, &record->link);
+	}
+	flush_below(shared, &shared->doubtful, lowest_floor(shared));
+	if (list_empty(&shared->doubtful) && !first_below(&shared->posted, shared->doubted))
+		shared->doubted = 0;
+	make_room(shared, 0);
+	biased_unlock(hold);
+}
+
+void ibal__shared_flush_all(struct shared_queue *shared)
+{
+	const lock_hold hold = lock_briefly(shared);
+
+	flush_below(shared, &shared->doubtful, UINT64_MAX);
+	flush_below(shared, &shared->posted, UINT64_MAX);
+	biased_unlock(hold);
+}
+
+static void end_reclaim(struct shared_queue *const *shared)
+{
+	const lock_hold hold = lock_briefly(*shared);
+
+	free_records(*shared, &(*shared)->reclaiming);
+	biased_unlock(hold);
+}
+
+bool ibal__shared_reclaim(struct shared_queue *shared, ibal_reclaim_fn *on_reclaim)
+{
+	const void *object = shared->poster.keys.object;
+	struct ibv_wc wc[BATCH];
+	uint64_t addrs[BATCH];
+	const lock_hold hold = lock_briefly(shared);
+	const int count = hand_out(shared, &shared->orphans, &shared->reclaiming, wc, addrs, BATCH);
+
+	biased_unlock(hold);
+	if (count) {
+		struct shared_queue *const reclaiming ON_EXIT(end_reclaim) = shared;
+
+		if (reclaiming->poster.traced)
+			ibal__trace_completions(object, wc, addrs, count);
+		if (on_reclaim)
+			on_reclaim(wc, count, ibal_obj_context(object));
+	}
+	return count != 0;
+}
