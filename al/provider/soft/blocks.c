@@ -32,7 +32,7 @@ static void free_unneeded(void *arg, unsigned reasons)
 
 	(void)reasons;
 	list_init(&freed);
-	pthread_mutex_lock(&blocks->lock);
+	lock_acquire(&blocks->lock);
 	for (int i = 0; i < FREED_PER_RUN && blocks->unneeded; i++) {
 		struct list *coldest = blocks->spare.prev;
 
@@ -46,7 +46,7 @@ static void free_unneeded(void *arg, unsigned reasons)
 		delay_ms = blocks->count ? IDLE_MS : -1;
 	}
 	blocks->timer_set = delay_ms >= 0;
-	pthread_mutex_unlock(&blocks->lock);
+	lock_release(&blocks->lock);
 	if (delay_ms >= 0)
 		ibal_task_set_timer(&blocks->timer, delay_ms);
 	free_all(&freed);
@@ -54,7 +54,6 @@ static void free_unneeded(void *arg, unsigned reasons)
 
 void ibal__soft_blocks_init(struct soft_blocks *blocks, void *object)
 {
-	pthread_mutex_init(&blocks->lock, NULL);
 	list_init(&blocks->spare);
 	ibal_task_init(&blocks->timer, object, IBAL_TASK_WHILE_CLOSING, free_unneeded, blocks);
 }
@@ -62,18 +61,17 @@ void ibal__soft_blocks_init(struct soft_blocks *blocks, void *object)
 void ibal__soft_blocks_destroy(struct soft_blocks *blocks)
 {
 	free_all(&blocks->spare);
-	pthread_mutex_destroy(&blocks->lock);
 }
 
 void *ibal__soft_block_borrow(struct soft_blocks *blocks)
 {
 	struct list *block;
 
-	pthread_mutex_lock(&blocks->lock);
+	lock_acquire(&blocks->lock);
 	block = list_pop(&blocks->spare);
 	blocks->count -= block != NULL;
 	blocks->unneeded = min_u32(blocks->unneeded, blocks->count);
-	pthread_mutex_unlock(&blocks->lock);
+	lock_release(&blocks->lock);
 	return likely(block) ? block : malloc(SOFT_BLOCK_SIZE);
 }
 
@@ -81,12 +79,12 @@ void ibal__soft_block_return(struct soft_blocks *blocks, void *block)
 {
 	bool timer_was_set;
 
-	pthread_mutex_lock(&blocks->lock);
+	lock_acquire(&blocks->lock);
 	list_prepend(&blocks->spare, block);
 	blocks->count++;
 	timer_was_set = blocks->timer_set;
 	blocks->timer_set = true;
-	pthread_mutex_unlock(&blocks->lock);
+	lock_release(&blocks->lock);
 	if (unlikely(!timer_was_set))
 		ibal_task_set_timer(&blocks->timer, IDLE_MS);
 }

@@ -7,23 +7,23 @@
 #define AL_PROVIDER_SOFT_BLOCKS_H
 
 #include <ibal/class.h>
-#include <pthread.h>
 
 #include "complib/list.h"
+#include "complib/lock.h"
 
 /* Four of iWARP's longest frames: few system calls, and still in the processor's cache. */
 #define SOFT_BLOCK_SIZE ((size_t)4 * 65544)
 
 struct soft_blocks {
-	pthread_mutex_t lock; /* innermost */
-	struct list spare;    /* the last to come back is first, being warm */
+	struct lock lock;  /* innermost */
+	struct list spare; /* the last to come back is first, being warm */
 	uint32_t count;
 	uint32_t unneeded; /* the lowest that count has been since the timer was set */
 	bool timer_set;
 	struct ibal_task timer;
 };
 
-/* object is the state of the object that the timer belongs to. */
+/* blocks is all zeros. object is the state of the object that the timer belongs to. */
 void ibal__soft_blocks_init(struct soft_blocks *blocks, void *object);
 void ibal__soft_blocks_destroy(struct soft_blocks *blocks);
 
