@@ -6,6 +6,9 @@
  * in flight both write, or a source that the test rewrites meanwhile, have no one right value and
  * are passed over; rig->transfers_checked counts the rest. Under ThreadSanitizer nothing is
  * checked, because the lock that this takes would hide the library's races.
+ *
+ * Except between linked soft QPs, a write is checked when a later read, atomic or message shows
+ * that it has arrived. Until then the test must leave its target alone.
  */
 #ifndef TESTS_SUPPORT_RIG_BYTES_H
 #define TESTS_SUPPORT_RIG_BYTES_H
