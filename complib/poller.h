@@ -22,6 +22,14 @@ struct poller {
 int ibal__poller_open(struct poller *poller);
 void ibal__poller_close(struct poller *poller);
 
+/* In a forked child: makes the calls below do nothing, since the parent shares the descriptors. */
+static inline void poller_disown(struct poller *poller)
+{
+	poller->fd = -1;
+	poller->flag_fd = -1;
+	poller->alarm_fd = -1;
+}
+
 /* Each of these makes a system call only if the value changes. */
 void ibal__poller_set_flag(struct poller *poller, bool raised);
 void ibal__poller_set_alarm(struct poller *poller, uint64_t deadline);

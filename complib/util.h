@@ -22,7 +22,7 @@
  * callback unwinds it. The unwinder's two symbols are weak, so that a C program needs no libgcc_s:
  * a program that can throw has them already.
  */
-#define ON_EXIT(fn) __attribute__((cleanup(fn)))
+#define ON_EXIT(fn) __attribute__((cleanup(fn), unused))
 __asm__(".weak __gcc_personality_v0, _Unwind_Resume");
 
 #define CACHE_LINE 64

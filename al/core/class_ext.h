@@ -7,7 +7,8 @@
  *  - error.h has the error messages that many calls share;
  *  - an instance's class lets a call check that a handle is an ibal_t;
  *  - an instance's index is an ibal_obj_list() that does not walk its other children;
- *  - the gate's asymmetric fence serves a class's own handshakes too.
+ *  - the gate's asymmetric fence serves a class's own handshakes too;
+ *  - TASK_SLOW changes only when a task runs.
  */
 #ifndef AL_CORE_CLASS_EXT_H
 #define AL_CORE_CLASS_EXT_H
@@ -30,6 +31,12 @@ void ibal__index_add(struct index_entry *entry, void *state);
 void ibal__index_remove(struct index_entry *entry);
 /* Stores up to room handles of one class's live objects, oldest first, from state's instance. */
 int ibal__index_list(const void *state, const struct ibal_class *cls, ibal_obj_t *list, int room);
+
+/*
+ * A flag for ibal_task_init(): the task may make slow native calls. It then takes turns with
+ * teardown hooks, behind the other tasks, and leaves one dispatcher thread free for them.
+ */
+#define TASK_SLOW (1U << 31)
 
 /*
  * Whether the frequent side of a handshake may use only a compiler barrier. If not, it must use a

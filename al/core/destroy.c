@@ -10,9 +10,15 @@
 
 static void mark(struct object *object, enum slot_state from)
 {
+	struct arrears *arrears = &object->instance->arrears;
+
 	ibal__slot_advance(object->slot, from, SLOT_CLOSING);
 	object->step = STEP_PINS;
 	object->instance->counters.closing++;
+	if (arrears->created) {
+		arrears->created--;
+		arrears->owed++;
+	}
 }
 
 static void mark_dependents(const struct object *object, struct list *marked)
@@ -45,7 +51,7 @@ static void cascade(struct instance *instance, struct list *marked)
 		if (object->step == STEP_NEW)
 			list_remove(&object->queue);
 	}
-	list_splice(instance->counted_pins ? &instance->ready : &instance->unfenced, marked);
+	list_splice(&instance->fencing.waiting, marked);
 	ibal__dispatch_wake(instance);
 }
 
@@ -59,30 +65,49 @@ void ibal__object_close(struct object *object)
 	cascade(object->instance, &marked);
 }
 
+static void call_unlocked(struct instance *instance, void (*fn)(void *arg), void *arg)
+{
+	UNLOCKED(instance);
+
+	fn(arg);
+}
+
+/* Counted before it is made, so that a call that throws is neither repeated nor the last. */
+static void call_once(struct object *object, enum once call, void (*fn)(void *arg), void *arg)
+{
+	if (object->calls_made != call || object->instance->phase == INSTANCE_INHERITED)
+		return;
+	object->calls_made++;
+	if (fn)
+		call_unlocked(object->instance, fn, arg);
+}
+
 /* Each step below returns whether the object got past it. */
+
+static bool is_pinned(const struct object *object)
+{
+	/* The records first: a thread can add a counted pin and then erase its entry. */
+	if (object->seen_pinned && ibal__records_count(object->instance->pin_mode, object->handle))
+		return true;
+	/* Nobody could pin an aborted object, though a stale handle may raise its slot's count. */
+	return !object->aborted && atomic_load(&object->slot->pins);
+}
 
 static bool pass_pins(struct object *object)
 {
-	const struct slot *slot = object->slot;
-
-	/* Nobody could pin an aborted object, and it has had no fence. */
-	if (!object->aborted && ibal__records_count(slot, object->handle))
+	if (is_pinned(object))
 		return false;
 	ibal__tasks_stop(object);
 	object->step = STEP_HOLDERS;
-	if (!slot->cls->closing && !object->on_closing)
-		return true;
-	instance_unlock(object->instance);
-	if (slot->cls->closing)
-		slot->cls->closing(slot->state);
-	if (object->on_closing)
-		object->on_closing(slot->context);
-	instance_lock(object->instance);
 	return true;
 }
 
 static bool pass_holders(struct object *object)
 {
+	const struct slot *slot = object->slot;
+
+	call_once(object, ONCE_CLOSING_HOOK, slot->cls->closing, slot->state);
+	call_once(object, ONCE_ON_CLOSING, object->on_closing, slot->context);
 	if (object->made || !ibal__slot_begin_teardown(object->slot))
 		return false;
 	object->step = STEP_TASKS;
@@ -98,20 +123,17 @@ static bool pass_tasks(struct object *object)
 	return true;
 }
 
-static int call_teardown(struct object *object, struct retry *retry)
+static int call_teardown(struct object *object)
 {
+	UNLOCKED(object->instance);
+	const struct retry *retry = object_retry(object);
 	void *state = object_state(object);
-	int err;
+	int err = object->slot->cls->teardown(state);
 
-	retry->asked = false;
-	retry->resumed = false;
-	instance_unlock(object->instance);
-	err = object->slot->cls->teardown(state);
 	/* Reported at the first failure, and then ever more rarely. */
 	if (err && !retry->asked && !(retry->failures & (retry->failures + 1)))
 		ibal_log(state, IBAL_LOG_ERROR, "teardown will be retried after failure %u: %s",
 			 retry->failures + 1, ibal_last_error());
-	instance_lock(object->instance);
 	return err;
 }
 
@@ -122,7 +144,9 @@ static bool pass_hook(struct object *object)
 
 	if (object->slot->cls->teardown) {
 		ibal__task_set_timer(&retry->timer, -1);
-		err = call_teardown(object, retry);
+		retry->asked = false;
+		retry->resumed = false;
+		err = call_teardown(object);
 	}
 	if (!err) {
 		object->step = STEP_DEPENDENTS;
@@ -132,13 +156,11 @@ static bool pass_hook(struct object *object)
 	if (retry->error)
 		retry->delay_ms = FIRST_RETRY_MS
 				  << min_u32(retry->failures++, MOST_RETRY_DOUBLINGS);
-	if (retry->resumed) {
-		/* By way of the queue, so that a hook that resumes itself starves nobody. */
-		list_append(&object->instance->ready, &object->queue);
-		ibal__dispatch_wake(object->instance);
-	} else {
+	/* By way of the queue, so that a hook that resumes itself starves nobody. */
+	if (retry->resumed)
+		ibal__object_enqueue(object);
+	else
 		ibal__task_set_timer(&retry->timer, retry->delay_ms);
-	}
 	return false;
 }
 
@@ -170,19 +192,19 @@ static bool pass_dependents(struct object *object)
 	return true;
 }
 
+static bool pass_dead(struct object *object)
+{
+	const struct slot *slot = object->slot;
+
+	call_once(object, ONCE_RELEASE_HOOK, slot->cls->release, slot->state);
+	call_once(object, ONCE_ON_DESTROYED, object->on_destroyed, slot->context);
+	return true;
+}
+
 static void finish(struct object *object)
 {
 	struct instance *instance = object->instance;
-	const struct slot *slot = object->slot;
 
-	if (slot->cls->release || object->on_destroyed) {
-		instance_unlock(instance);
-		if (slot->cls->release)
-			slot->cls->release(slot->state);
-		if (object->on_destroyed)
-			object->on_destroyed(slot->context);
-		instance_lock(instance);
-	}
 	release_parents(object);
 	for (unsigned i = 0; i < object->edge_count; i++) {
 		list_remove(&object->edges[i].link);
@@ -191,8 +213,9 @@ static void finish(struct object *object)
 	}
 	instance->counters.closing--;
 	instance->counters.destroyed++;
+	instance->arrears.owed -= instance->arrears.owed > 0;
 	if (object->awaited || object == instance->root)
-		ibal__dispatch_wake_all(instance);
+		ibal__dispatch_wake_waiters(object);
 	/* An instance keeps its handle until someone waits for it, and so ends its threads. */
 	if (object == instance->root) {
 		instance->phase = INSTANCE_FINISHED;
@@ -202,7 +225,8 @@ static void finish(struct object *object)
 	free(object);
 }
 
-void ibal__object_advance(struct object *object)
+/* Returns whether the object got past its last step. */
+static bool take_steps(struct object *object, bool may_be_slow)
 {
 	static bool (*const pass[])(struct object *) = {
 		[STEP_PINS] = pass_pins,
@@ -210,16 +234,44 @@ void ibal__object_advance(struct object *object)
 		[STEP_TASKS] = pass_tasks,
 		[STEP_HOOK] = pass_hook,
 		[STEP_DEPENDENTS] = pass_dependents,
+		[STEP_DEAD] = pass_dead,
 	};
+	struct instance *instance = object->instance;
+	enum step step;
 
-	object->busy = true;
-	while (object->step != STEP_DEAD) {
-		if (!pass[object->step](object)) {
-			object->busy = false;
-			return;
+	do {
+		if (hook_is_next(object) && !may_be_slow) {
+			ibal__object_enqueue(object);
+			return false;
 		}
-	}
-	finish(object);
+		step = object->step;
+		if (!pass[step](object) || instance->phase == INSTANCE_INHERITED)
+			return false;
+		instance->lanes.steps++;
+	} while (step != STEP_DEAD);
+	return true;
+}
+
+/* If a callback throws, a later pass takes the object up where it stopped. */
+static void requeue_if_thrown(struct object *const *object)
+{
+	if (!*object)
+		return;
+	(*object)->busy = false;
+	ibal__object_enqueue(*object);
+}
+
+void ibal__object_advance(struct object *object, bool may_be_slow)
+{
+	struct object *under_way ON_EXIT(requeue_if_thrown) = object;
+	bool ended;
+
+	under_way->busy = true;
+	ended = take_steps(under_way, may_be_slow);
+	under_way = NULL;
+	object->busy = false;
+	if (ended)
+		finish(object);
 }
 
 int ibal_destroy(ibal_obj_t obj)
@@ -240,55 +292,57 @@ int ibal_destroy(ibal_obj_t obj)
 static void advance_unfenced(struct object *object)
 {
 	struct instance *instance = object->instance;
+	struct survey survey;
 	int err;
 
 	list_remove(&object->queue);
 	object->busy = true;
 	instance_unlock(instance);
-	err = ibal__fence_all_threads(object_state(object));
+	err = ibal__survey_begin(&survey, instance->pin_mode);
 	instance_lock(instance);
 	object->busy = false;
-	if (!err) {
-		ibal__object_advance(object);
+	if (err) {
+		list_append(&instance->fencing.waiting, &object->queue);
+		ibal__dispatch_wake(instance);
 		return;
 	}
-	list_append(&instance->unfenced, &object->queue);
-	ibal__dispatch_wake(instance);
+	object->seen_pinned = true;
+	ibal__object_advance(object, true);
+}
+
+/* It leaves the object's instance. */
+static void discard(struct object *object)
+{
+	struct instance *instance ON_EXIT(instance_leave_at_exit) = object->instance;
+	struct callback_frame frame ON_EXIT(ibal__frame_leave) = ibal__frame_enter(instance, false);
+
+	if (object->step != STEP_LIVE)
+		return;
+	ibal__object_close(object);
+	if (object != instance->root)
+		advance_unfenced(object);
 }
 
 void ibal_obj_discard(ibal_obj_t obj)
 {
 	struct object *object = ibal__object_enter(obj);
-	struct instance *instance;
-	struct callback_frame frame;
 	char error[ERROR_SIZE];
 
 	if (!object)
 		return;
-	instance = object->instance;
 	snprintf(error, sizeof(error), "%s", ibal_last_error());
-	ibal__frame_push(&frame, instance, false);
-	if (object->step == STEP_LIVE) {
-		ibal__object_close(object);
-		if (object != instance->root)
-			advance_unfenced(object);
-	}
-	ibal__instance_leave(instance);
-	ibal__frame_pop(&frame);
+	discard(object);
 	ibal_set_error(0, "%s", error);
 }
 
-void ibal_obj_abort(void *state)
+static void abort_object(struct object *object)
 {
-	struct object *object = object_of(state);
-	struct instance *instance = object->instance;
-	struct callback_frame frame;
-	char error[ERROR_SIZE];
+	struct instance *instance ON_EXIT(instance_leave_at_exit) =
+		ibal__instance_keep(object->slot);
+	struct callback_frame frame ON_EXIT(ibal__frame_leave) = ibal__frame_enter(instance, false);
 	struct list marked;
 
-	snprintf(error, sizeof(error), "%s", ibal_last_error());
 	list_init(&marked);
-	ibal__frame_push(&frame, instance, false);
 	instance_lock(instance);
 	object->aborted = true;
 	object->on_closing = NULL;
@@ -296,9 +350,15 @@ void ibal_obj_abort(void *state)
 	mark(object, SLOT_NEW);
 	mark_dependents(object, &marked);
 	cascade(instance, &marked);
-	ibal__object_advance(object);
-	instance_unlock(instance);
-	ibal__frame_pop(&frame);
+	ibal__object_advance(object, true);
+}
+
+void ibal_obj_abort(void *state)
+{
+	char error[ERROR_SIZE];
+
+	snprintf(error, sizeof(error), "%s", ibal_last_error());
+	abort_object(object_of(state));
 	ibal_set_error(0, "%s", error);
 }
 
@@ -321,7 +381,7 @@ void ibal_obj_resume(void *state)
 	struct instance *instance = object->instance;
 
 	instance_lock(instance);
-	if (object->step == STEP_HOOK && object->slot->cls->teardown) {
+	if (hook_is_next(object)) {
 		object_retry(object)->resumed = true;
 		ibal__object_kick(object);
 	}

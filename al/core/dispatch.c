@@ -1,36 +1,140 @@
 /*
  * The dispatcher. Any number of threads take work from the queues; only polling is exclusive. One
- * thread leads and sleeps in the poller, and the others follow and sleep on a condition.
+ * thread leads and sleeps in the poller, and the others follow and sleep on conditions.
+ *
+ * A pass polls, runs tasks, fences the objects that have been destroyed, and then works in the
+ * lanes. Tasks and lanes each get a count and a slice of time, and at least one piece of work.
  */
 #include "al/core/error.h"
 #include "al/core/instance.h"
 #include "al/core/pin.h"
 #include "complib/clock.h"
 
-#define EVENTS_PER_PASS 64
+#define EVENTS_PER_POLL 64
 #define TASKS_PER_PASS 64
-#define OBJECTS_PER_PASS 256
+#define LANE_WORK_PER_PASS 1024
+#define SLICE_NS NS_PER_MS
+
+/* Tasks wait while callbacks have outrun teardown by more objects than this. */
+#define MOST_OWED 1024
+/* Slow work that takes longer is a callback that blocks, perhaps for other slow work. */
+#define STUCK_NS (250 * NS_PER_MS)
+
+/* What keeps arriving puts a timer off only so often, and another thread's task only so long. */
+#define EXPIRY_WAVES 4
+#define EXPIRY_PATIENCE_NS (5 * NS_PER_MS)
+
+/*
+ * A survey of the pins disturbs other threads for about as long as its barrier takes. After a
+ * burst, surveys are spaced so that this is a small share of the time, and each serves more
+ * objects.
+ */
+#define FENCE_SPACING 8
+#define FENCE_BURST_NS (2 * NS_PER_MS)
+#define FENCE_LEAST_NS 500
+#define FENCE_MOST_NS 25000 /* more means that this thread was preempted */
 #define FENCE_RETRY_MS 1000
 
 static bool fence_is_due(const struct instance *instance)
 {
-	return !list_empty(&instance->unfenced) &&
-	       (!instance->fence_retry || instance->fence_retry <= clock_now());
+	const struct fencing *fencing = &instance->fencing;
+
+	return !list_empty(&fencing->waiting) && list_empty(&fencing->batch) &&
+	       (!fencing->not_before || fencing->not_before <= clock_now());
+}
+
+static bool lanes_hold_objects(const struct lanes *lanes)
+{
+	return lanes->hooks || !list_empty(&lanes->queues[LANE_READY]);
+}
+
+static bool is_overloaded(const struct instance *instance)
+{
+	return instance->arrears.owed > MOST_OWED && lanes_hold_objects(&instance->lanes);
+}
+
+static bool slow_work_is_due(const struct instance *instance)
+{
+	return instance->lanes.slow &&
+	       (!slow_work_is_at_its_limit(instance) || is_overloaded(instance) ||
+		instance->lanes.stuck_at <= clock_now());
+}
+
+static bool lanes_have_work(const struct instance *instance)
+{
+	return !list_empty(&instance->lanes.queues[LANE_READY]) || slow_work_is_due(instance);
 }
 
 static bool has_work(const struct instance *instance)
 {
-	return instance->due_count || !list_empty(&instance->ready) || fence_is_due(instance);
+	return instance->due_count || lanes_have_work(instance) || fence_is_due(instance);
 }
 
-/* Returns false if a signal cut the sleep short. */
-static bool lead(struct instance *instance, int timeout_ms)
+/* Before this thread runs a callback, which may take long, a sleeping one takes over. */
+static void hand_over(struct instance *instance, bool more_work)
 {
-	struct epoll_event events[EVENTS_PER_PASS];
+	if ((more_work || !instance->polling) && !ibal__dispatch_wake_follower(instance) &&
+	    instance->polling)
+		ibal__poller_set_flag(&instance->poller, true);
+}
+
+/*
+ * Timers. A deadline must not beat an answer that has already arrived, so expired timers wait for
+ * waves of work. A wave polls every descriptor, and then runs the tasks that are due. The timers
+ * fire when a wave finds nothing to do.
+ */
+
+static size_t polls_per_wave(const struct instance *instance)
+{
+	/* epoll takes ready descriptors in turn. The poller has two of its own. */
+	return (instance->watches.count + 2) / EVENTS_PER_POLL + 1;
+}
+
+/* Whether some timers have expired, so that a poll that begins now counts for them. */
+static bool begin_expiry(struct instance *instance)
+{
+	const struct heap_node *first = instance->timers.top;
+	uint64_t now;
+
+	if (first && first->key <= instance->expiry.cutoff)
+		return true;
+	instance->expiry = (struct expiry){ 0 };
+	now = first ? clock_now() : 0;
+	if (!first || first->key > now)
+		return false;
+	instance->expiry.cutoff = now;
+	instance->expiry.polls = polls_per_wave(instance);
+	return true;
+}
+
+static void continue_expiry(struct instance *instance, bool polled_all)
+{
+	struct expiry *expiry = &instance->expiry;
+	uint64_t limit = expiry->cutoff + EXPIRY_PATIENCE_NS;
+
+	expiry->wait_until = 0;
+	if ((expiry->tasks && instance->due_count) || (!polled_all && --expiry->polls))
+		return;
+	expiry->polls = polls_per_wave(instance);
+	expiry->tasks = instance->due_count;
+	if (instance->due_count && expiry->waves++ < EXPIRY_WAVES)
+		return;
+	if (!instance->due_count && instance->tasks_running && clock_now() < limit) {
+		expiry->wait_until = limit;
+		return;
+	}
+	ibal__tasks_expire(instance, expiry->cutoff);
+	*expiry = (struct expiry){ 0 };
+}
+
+/* Returns the number of events, or -EINTR. */
+static int poll_once(struct instance *instance, int timeout_ms)
+{
+	struct epoll_event events[EVENTS_PER_POLL];
 	int count;
 
 	if (!timeout_ms && !instance->watches.count)
-		return true;
+		return 0;
 	if (timeout_ms) {
 		/* These may have been put off. */
 		ibal__dispatch_set_alarm(instance);
@@ -38,7 +142,7 @@ static bool lead(struct instance *instance, int timeout_ms)
 	}
 	instance->polling = true;
 	instance_unlock(instance);
-	count = ibal__poller_wait(&instance->poller, events, EVENTS_PER_PASS, timeout_ms);
+	count = ibal__poller_wait(&instance->poller, events, EVENTS_PER_POLL, timeout_ms);
 	instance_lock(instance);
 	instance->polling = false;
 	instance->counters.wakeups += timeout_ms != 0;
@@ -46,82 +150,199 @@ static bool lead(struct instance *instance, int timeout_ms)
 		if (events[i].data.u64 != POLLER_OWN_TAG)
 			ibal__watch_fired(instance, &events[i]);
 	}
-	return count != -EINTR;
+	return count;
 }
 
-static void follow(struct instance *instance, uint64_t deadline)
+/* Returns false if a signal cut the sleep short. */
+static bool lead(struct instance *instance, int timeout_ms)
 {
-	instance->followers++;
-	ibal__instance_sleep(instance, &instance->turn, deadline);
-	instance->followers--;
-	instance->counters.wakeups++;
+	bool expiring = begin_expiry(instance), interrupted = false;
+
+	if (!expiring || (instance->expiry.wait_until && instance->tasks_running)) {
+		interrupted = poll_once(instance, timeout_ms) == -EINTR;
+		expiring = (expiring || timeout_ms) && begin_expiry(instance);
+	}
+	if (expiring)
+		continue_expiry(instance, poll_once(instance, 0) < EVENTS_PER_POLL);
+	return !interrupted;
 }
 
-/* Before this thread runs a callback, which may take long, a sleeping one takes over. */
-static void hand_over(struct instance *instance, bool more_work)
+/* Tasks. */
+
+/* Runs the tasks that are due now, and none that they make due. */
+static int run_due_tasks(struct instance *instance, int most, uint64_t until)
 {
-	if (instance->followers && (more_work || !instance->polling))
-		pthread_cond_signal(&instance->turn);
-	else if (more_work && instance->polling)
-		ibal__poller_set_flag(&instance->poller, true);
+	int done = 0, count = (int)min_size(instance->due_count, (size_t)most);
+
+	for (; done < count && instance->due_count && instance->phase == INSTANCE_OPEN; done++) {
+		if ((done || most < TASKS_PER_PASS) && clock_now() >= until)
+			break;
+		hand_over(instance, instance->due_count > 1 || lanes_have_work(instance) ||
+					    fence_is_due(instance));
+		instance->expiry.tasks -= instance->expiry.tasks > 0;
+		ibal__tasks_run_one(&instance->due);
+	}
+	return done;
+}
+
+static int run_tasks(struct instance *instance)
+{
+	/* Only while teardown gets somewhere, since what it waits for may be a task. */
+	bool held_back = is_overloaded(instance) && !instance->arrears.stalled;
+	uint64_t until;
+	int done;
+
+	if (!instance->due_count || held_back)
+		return 0;
+	until = clock_now() + SLICE_NS;
+	done = run_due_tasks(instance, TASKS_PER_PASS, until);
+	/*
+	 * A descriptor's task often leaves a CQ's, which a further pass would reach three system
+	 * calls later. What comes due after that waits for the next pass, behind a fresh poll.
+	 */
+	return done + run_due_tasks(instance, TASKS_PER_PASS - done, until);
+}
+
+/* The dispatcher's half of the gate. */
+
+static void note_pin(ibal_obj_t handle, void *instance)
+{
+	struct object *object = ibal__object_find(instance, handle);
+
+	if (object && object->step == STEP_PINS)
+		object->seen_pinned = true;
+}
+
+static void space_fences(struct fencing *fencing, uint64_t began)
+{
+	uint64_t now = clock_now();
+	uint64_t cost = clock_later(clock_earlier(now - began, FENCE_MOST_NS), FENCE_LEAST_NS);
+
+	fencing->paid_until = clock_later(fencing->paid_until, now) + FENCE_SPACING * cost;
+	if (fencing->paid_until > now + FENCE_BURST_NS)
+		fencing->not_before = fencing->paid_until - FENCE_BURST_NS;
+}
+
+/* A batch that has had no barrier waits for the next, even if on_log throws. */
+static void end_batch(struct fencing *const *fencing)
+{
+	list_splice(&(*fencing)->waiting, &(*fencing)->batch);
+}
+
+static void report_refusal(struct instance *instance, int err)
+{
+	UNLOCKED(instance);
+
+	/* No object of the batch can move meanwhile, so the root is whole. */
+	ibal_log(
+		object_state(instance->root), IBAL_LOG_ERROR,
+		"teardown is held up because membarrier() fails, and so do its substitutes: %s (allow it, or open with counted_pins)",
+		ibal__strerror(err));
 }
 
 /* One barrier serves all the objects that were marked before it began, and no later one. */
 static void fence(struct instance *instance)
 {
-	struct list batch;
-	int result;
+	struct fencing *fencing ON_EXIT(end_batch) = &instance->fencing;
+	uint64_t began = clock_now();
+	struct survey survey;
+	int err;
 
-	list_init(&batch);
-	list_splice(&batch, &instance->unfenced);
+	list_splice(&fencing->batch, &fencing->waiting);
 	instance_unlock(instance);
-	result = ibal__records_fence();
-	/* No object of the batch can move meanwhile, so the root is whole. */
-	if (result < 0)
-		ibal_log(
-			object_state(instance->root), IBAL_LOG_ERROR,
-			"teardown is held up because membarrier() fails: %s (allow it, or open with counted_pins)",
-			ibal__strerror(result));
+	err = ibal__survey_begin(&survey, instance->pin_mode);
 	instance_lock(instance);
-	instance->counters.barriers += result > 0;
-	instance->fence_retry = result < 0 ? clock_after(FENCE_RETRY_MS) : 0;
-	list_splice(result < 0 ? &instance->unfenced : &instance->ready, &batch);
+	fencing->refused = err != 0;
+	fencing->not_before = err ? clock_after(FENCE_RETRY_MS) : 0;
+	if (err) {
+		report_refusal(instance, err);
+		return;
+	}
+	if (survey.disturbs)
+		space_fences(fencing, began);
+	instance->counters.barriers += survey.disturbs && survey.mode == PIN_ASYMMETRIC;
+	ibal__survey_read(&survey, note_pin, instance);
+	list_splice(&instance->lanes.queues[LANE_READY], &fencing->batch);
 }
 
-/* Runs the tasks that are due now, and none that they make due. */
-static int run_tasks(struct instance *instance, int most)
-{
-	int done = 0, count = (int)min_size(instance->due_count, (size_t)most);
+/* The lanes. */
 
-	for (; done < count && instance->due_count; done++) {
-		hand_over(instance, instance->due_count > 1 || !list_empty(&instance->ready) ||
-					    fence_is_due(instance));
-		ibal__tasks_run_one(instance);
+static void end_slow_work(struct lanes *const *lanes)
+{
+	(*lanes)->slow_running--;
+}
+
+static void advance_first(struct instance *instance, unsigned lane)
+{
+	struct list *first = list_pop(&instance->lanes.queues[lane]);
+
+	instance->lanes.slow -= lane != LANE_READY;
+	hand_over(instance, has_work(instance));
+	ibal__object_advance(container_of(first, struct object, queue), lane != LANE_READY);
+}
+
+static void do_slow_work(struct instance *instance, unsigned lane, uint64_t now)
+{
+	struct lanes *lanes ON_EXIT(end_slow_work) = &instance->lanes;
+
+	lanes->slow_running++;
+	lanes->stuck_at = now + STUCK_NS;
+	if (lanes->slow > 1 && slow_work_is_at_its_limit(instance) &&
+	    instance->poller.alarm > lanes->stuck_at)
+		ibal__dispatch_retime(instance);
+	if (lane != LANE_SLOW_TASKS) {
+		lanes->hooks--;
+		advance_first(instance, lane);
+		return;
 	}
+	hand_over(instance, instance->due_count || fence_is_due(instance) ||
+				    !list_empty(&lanes->queues[LANE_READY]) ||
+				    (lanes->slow > 1 && slow_work_is_due(instance)));
+	ibal__tasks_run_one(&lanes->queues[lane]);
+}
+
+/* The lane whose turn it is, or LANES if none can work. */
+static unsigned choose_lane(struct instance *instance)
+{
+	struct lanes *lanes = &instance->lanes;
+
+	if (instance->phase != INSTANCE_OPEN)
+		return LANES;
+	if (!slow_work_is_due(instance))
+		return list_empty(&lanes->queues[LANE_READY]) ? LANES : LANE_READY;
+	while (list_empty(&lanes->queues[lanes->turn]))
+		lanes->turn = (lanes->turn + 1) % LANES;
+	return lanes->turn;
+}
+
+/* A lane keeps its turn until it is empty, or has used up a pass. */
+static int work_in_lanes(struct instance *instance)
+{
+	unsigned lane = choose_lane(instance);
+	uint64_t now = lane < LANES ? clock_now() : 0, until = now + SLICE_NS;
+	uint64_t steps = instance->lanes.steps;
+	int done = 0;
+
+	for (; lane < LANES; lane = choose_lane(instance)) {
+		if (lane == LANE_READY)
+			advance_first(instance, lane);
+		else
+			do_slow_work(instance, lane, now);
+		done++;
+		if (!instance->lanes.slow && list_empty(&instance->lanes.queues[LANE_READY]))
+			break;
+		now = clock_now();
+		if (done == LANE_WORK_PER_PASS || now >= until) {
+			if (lane == instance->lanes.turn)
+				instance->lanes.turn = (lane + 1) % LANES;
+			break;
+		}
+	}
+	instance->arrears.stalled = steps == instance->lanes.steps;
 	return done;
 }
 
-static int work(struct instance *instance)
-{
-	int done;
-
-	ibal__tasks_expire(instance);
-	done = run_tasks(instance, TASKS_PER_PASS);
-	/*
-	 * A descriptor's task often leaves a CQ's, which a further pass would reach three system
-	 * calls later. What comes due after that waits for the next pass, behind a fresh poll.
-	 */
-	done += run_tasks(instance, TASKS_PER_PASS - done);
-	if (fence_is_due(instance))
-		fence(instance);
-	for (int i = 0; i < OBJECTS_PER_PASS && !list_empty(&instance->ready); i++, done++) {
-		struct list *first = list_pop(&instance->ready);
-
-		hand_over(instance, has_work(instance));
-		ibal__object_advance(container_of(first, struct object, queue));
-	}
-	return done;
-}
+/* A whole pass. */
 
 /* Leaves the descriptor telling the truth. */
 static void update_poller(struct instance *instance)
@@ -142,25 +363,39 @@ int ibal__dispatch_fd(struct instance *instance)
 	return instance->poller.fd;
 }
 
-int ibal__dispatch_pass(struct instance *instance, uint64_t deadline)
+static void end_pass(const struct callback_frame *frame)
 {
-	bool idle = deadline && !has_work(instance), interrupted = false;
-	struct callback_frame frame;
-	int done;
+	struct instance *instance = frame->instance;
 
-	instance->dispatching++;
-	ibal__frame_push(&frame, instance, true);
-	if (!instance->polling)
-		interrupted = !lead(instance, idle ? clock_ms_until(deadline) : 0);
-	else if (idle)
-		follow(instance, deadline);
-	done = work(instance);
-	ibal__frame_pop(&frame);
+	ibal__frame_leave(frame);
+	if (lanes_hold_objects(&instance->lanes))
+		instance->arrears.behind = true;
+	else
+		instance->arrears = (struct arrears){ 0 };
 	if (poller_is_heeded(instance))
 		update_poller(instance);
 	hand_over(instance, has_work(instance));
+	if (--instance->dispatching == 0 && instance->phase == INSTANCE_REAPING)
+		pthread_cond_broadcast(&instance->phase_moved);
+}
+
+int ibal__dispatch_pass(struct instance *instance, uint64_t deadline, ibal_obj_t awaited)
+{
+	struct callback_frame frame ON_EXIT(end_pass) = ibal__frame_enter(instance, true);
+	bool idle = deadline && !has_work(instance), interrupted = false;
+	int done;
+
+	instance->dispatching++;
+	if (!instance->polling) {
+		interrupted = !lead(instance, idle ? clock_ms_until(deadline) : 0);
+	} else if (idle) {
+		ibal__instance_sleep(instance, deadline, awaited, true);
+		instance->counters.wakeups++;
+	}
+	done = run_tasks(instance);
+	if (instance->phase == INSTANCE_OPEN && fence_is_due(instance))
+		fence(instance);
+	done += work_in_lanes(instance);
 	instance->counters.work += (uint64_t)done;
-	if (--instance->dispatching == 0 && instance->phase != INSTANCE_OPEN)
-		pthread_cond_broadcast(&instance->gone);
 	return interrupted && !done ? -EINTR : done;
 }

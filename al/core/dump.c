@@ -1,50 +1,75 @@
+/*
+ * The walk of a dump: depth first, and in batches, between which the instance's mutex is free.
+ * The walk keeps its place by holding the object that it has reached. That object then stays among
+ * its parents' dependents, and so does each object on the path to it.
+ */
 #include "al/core/dump.h"
 
+#include <search.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "al/core/error.h"
 #include "al/core/instance.h"
-#include "al/core/pin.h"
 #include "complib/clock.h"
 
-/* A growing array, of what has been visited or of what has yet to be. */
-struct items {
-	struct dump_item *at;
-	size_t count, room;
+#define STEPS_PER_BATCH 64
+
+struct dump {
+	enum ibal_dump_format format;
+	uint64_t began;
+	struct object *root;
+	/* From the root to the object that the walk has reached. */
+	const struct edge **path;
+	uint32_t depth, room;
+	bool leaving; /* the walk is past that object's dependents */
+	bool ended, failed;
+	struct object *bookmark;
+	void *shown; /* a tsearch() tree of the handles that have several parents */
+
+	struct dump_item *items;
+	size_t count, item_room, total;
+	FILE *memory;
+	char *text;
+	size_t size;
 };
 
-static struct dump_item *push(struct items *items, struct object *object, uint32_t depth)
+/* A dump hook must see neither half-built nor released state. */
+static bool can_hold(const struct object *object)
 {
-	if (items->count == items->room) {
-		size_t room = items->room ? 2 * items->room : 16;
-		struct dump_item *at = realloc(items->at, room * sizeof(*at));
-
-		if (!at)
-			return NULL;
-		items->at = at;
-		items->room = room;
-	}
-	items->at[items->count] = (struct dump_item){ .object = object, .depth = depth };
-	return &items->at[items->count++];
+	return object->step != STEP_NEW && !object->aborted && object->step != STEP_DEAD;
 }
 
-static bool describe(struct dump_item *item, uint64_t now)
+static struct object *hold(struct object *object)
+{
+	if (!can_hold(object))
+		return NULL;
+	object->dumps++;
+	return object;
+}
+
+static void let_go(struct object *object)
+{
+	if (object && --object->dumps == 0 && object->step == STEP_DEPENDENTS)
+		ibal__object_kick(object);
+}
+
+static bool describe(struct dump_item *item, struct object *object, uint64_t now)
 {
 	static const char *const states[] = {
 		[SLOT_NEW] = "new",	      [SLOT_LIVE] = "live", [SLOT_CLOSING] = "closing",
 		[SLOT_TEARDOWN] = "teardown", [SLOT_DEAD] = "dead",
 	};
-	struct object *object = item->object;
 	bool closing = object->step > STEP_LIVE;
 	char reason[ERROR_SIZE / 2];
 
+	item->object = hold(object);
 	item->handle = object->handle;
 	item->kind = object->slot->cls->name;
 	item->state = states[slot_state(object->slot, object->handle)];
 	item->age_ms = (now - object->born) / NS_PER_MS;
 	item->references = slot_refs(object->slot);
-	item->pins = ibal__records_count(object->slot, object->handle);
+	item->pins = ibal__object_pins(object);
 	item->parent_count = (unsigned)(object->edge_count - object->owned);
 	for (unsigned i = 0; i < item->parent_count; i++)
 		item->parents[i] = object->edges[i].parent->handle;
@@ -56,101 +81,195 @@ static bool describe(struct dump_item *item, uint64_t now)
 		ibal__object_explain(object, reason, sizeof(reason));
 		item->waits_for = strdup(reason);
 	}
-	/* A dump hook must see neither half-built nor released state. */
-	if (object->step == STEP_NEW || object->aborted || object->step == STEP_DEAD)
-		item->object = NULL;
-	else
-		object->dumps++;
 	return (item->name || !object->named) && (item->waits_for || !closing);
 }
 
-/* Depth first, with a stack of its own. An object with several parents goes under one of them. */
-static int snapshot(struct object *root, struct items *found)
+static struct object *reached(const struct dump *dump)
 {
-	uint32_t mark = ++root->instance->dump_mark;
-	struct items stack = { 0 };
-	uint64_t now = clock_now();
-	bool ok = push(&stack, root, 0) != NULL;
-
-	while (ok && stack.count) {
-		struct object *object = stack.at[--stack.count].object;
-		uint32_t depth = stack.at[stack.count].depth;
-		struct dump_item *item;
-
-		if (object->dump_mark == mark)
-			continue;
-		object->dump_mark = mark;
-		item = push(found, object, depth);
-		ok = item && describe(item, now);
-		for (const struct list *at = object->dependents.prev;
-		     ok && at != &object->dependents; at = at->prev)
-			ok = push(&stack, edge_of(at)->child, depth + 1) != NULL;
-	}
-	free(stack.at);
-	return ok ? 0 : -ENOMEM;
+	return dump->depth ? dump->path[dump->depth - 1]->child : dump->root;
 }
 
-static void release(struct items *items)
+static bool add_item(struct dump *dump)
 {
-	for (size_t i = 0; i < items->count; i++) {
-		struct object *object = items->at[i].object;
+	struct dump_item *item;
 
-		if (object && --object->dumps == 0 && object->step == STEP_DEPENDENTS)
-			ibal__object_kick(object);
-		free(items->at[i].name);
-		free(items->at[i].waits_for);
+	if (dump->count == dump->item_room) {
+		size_t room = 2 * dump->item_room + STEPS_PER_BATCH;
+
+		item = realloc(dump->items, room * sizeof(*item));
+		if (!item)
+			return false;
+		dump->items = item;
+		dump->item_room = room;
 	}
-	free(items->at);
+	item = &dump->items[dump->count++];
+	*item = (struct dump_item){ .depth = dump->depth };
+	dump->total++;
+	return describe(item, reached(dump), dump->began);
 }
 
-static int render(const struct instance *instance, const struct items *items,
-		  enum ibal_dump_format format, char **text, size_t *size)
+static int compare_handles(const void *a, const void *b)
 {
-	FILE *memory = open_memstream(text, size);
-	struct callback_frame frame;
+	ibal_obj_t left = *(const ibal_obj_t *)a, right = *(const ibal_obj_t *)b;
+
+	return (left > right) - (left < right);
+}
+
+/* An object with several parents goes under the first of them that the walk comes to. */
+static bool is_first_visit(struct dump *dump, const struct object *object)
+{
+	ibal_obj_t *key;
+
+	if (object->edge_count < 2)
+		return true;
+	if (tfind(&object->handle, &dump->shown, compare_handles))
+		return false;
+	key = malloc(sizeof(*key));
+	if (key)
+		*key = object->handle;
+	if (!key || !tsearch(key, &dump->shown, compare_handles)) {
+		free(key);
+		dump->failed = true;
+	}
+	return !dump->failed;
+}
+
+static bool extend_path(struct dump *dump, const struct edge *edge)
+{
+	if (dump->depth == dump->room) {
+		uint32_t room = 2 * dump->room + STEPS_PER_BATCH;
+		const struct edge **path = realloc(dump->path, room * sizeof(const struct edge *));
+
+		if (!path)
+			return false;
+		dump->path = path;
+		dump->room = room;
+	}
+	dump->path[dump->depth++] = edge;
+	return true;
+}
+
+/* Goes to the first dependent, or from a finished object to its next sibling, or else back up. */
+static void step(struct dump *dump)
+{
+	const struct list *next = reached(dump)->dependents.next;
+
+	dump->ended = dump->leaving && !dump->depth;
+	if (dump->ended)
+		return;
+	if (dump->leaving)
+		next = dump->path[--dump->depth]->link.next;
+	/* Dependents are in order of birth. Leaving out the new ones makes sure that it ends. */
+	dump->leaving =
+		next == &reached(dump)->dependents || edge_of(next)->child->born > dump->began;
+	if (dump->leaving)
+		return;
+	dump->failed = !extend_path(dump, edge_of(next));
+	dump->leaving = dump->failed || !is_first_visit(dump, reached(dump));
+	if (!dump->leaving)
+		dump->failed = !add_item(dump);
+}
+
+static void walk_batch(struct dump *dump)
+{
+	struct object *last = dump->bookmark;
+
+	for (unsigned steps = 0; !dump->ended && !dump->failed; steps++) {
+		if (steps >= STEPS_PER_BATCH && can_hold(reached(dump)))
+			break;
+		step(dump);
+	}
+	dump->bookmark = hold(reached(dump));
+	let_go(last);
+}
+
+/* Into memory, so that a slow or blocked file holds up no teardown. */
+static void write_batch(const struct dump *dump, struct instance *instance)
+{
+	UNLOCKED(instance);
+	struct callback_frame frame ON_EXIT(ibal__frame_leave) = ibal__frame_enter(instance, false);
+
+	for (size_t i = 0; i < dump->count; i++)
+		ibal__dump_write(dump->memory, dump->format, &dump->items[i]);
+}
+
+static void release_batch(struct dump *dump)
+{
+	for (size_t i = 0; i < dump->count; i++) {
+		let_go(dump->items[i].object);
+		free(dump->items[i].name);
+		free(dump->items[i].waits_for);
+	}
+	dump->count = 0;
+}
+
+static void end_walk(struct dump *const *dump)
+{
+	release_batch(*dump);
+	let_go((*dump)->bookmark);
+}
+
+/* It leaves the instance. */
+static void walk(struct dump *started)
+{
+	struct instance *instance ON_EXIT(instance_leave_at_exit) = started->root->instance;
+	struct dump *dump ON_EXIT(end_walk) = started;
+
+	dump->began = clock_now();
+	dump->failed = !add_item(dump);
+	while (!dump->ended && !dump->failed) {
+		walk_batch(dump);
+		if (!dump->failed)
+			write_batch(dump, instance);
+		release_batch(dump);
+	}
+}
+
+static void free_dump(const struct dump *dump)
+{
+	if (dump->memory)
+		fclose(dump->memory);
+	free(dump->text);
+	free(dump->items);
+	free(dump->path);
+	tdestroy(dump->shown, free);
+}
+
+static int finish_text(struct dump *dump)
+{
 	bool failed;
 
-	if (!memory)
-		return -ENOMEM;
-	ibal__frame_push(&frame, instance, false);
-	ibal__dump_write(memory, format, items->at, items->count);
-	ibal__frame_pop(&frame);
-	failed = ferror(memory);
-	return fclose(memory) || failed || !*text ? -ENOMEM : 0;
+	ibal__dump_end(dump->memory, dump->format);
+	failed = dump->failed || ferror(dump->memory);
+	failed = fclose(dump->memory) || failed || !dump->text;
+	dump->memory = NULL;
+	return failed ? -ENOMEM : 0;
 }
 
 int ibal_dump(ibal_obj_t root, enum ibal_dump_format format, FILE *to)
 {
-	struct items items = { 0 };
-	struct instance *instance;
-	struct object *object;
-	char *text = NULL;
-	size_t size = 0;
-	int err;
+	struct dump dump ON_EXIT(free_dump) = { .format = format };
+	int err = -ENOMEM;
 
 	if (!to)
 		return ibal__fail_null("ibal_dump", "to");
 	if ((unsigned)format > IBAL_DUMP_DOT)
 		return ibal_set_error(-EINVAL, "dump format %d is unknown: use an IBAL_DUMP_ value",
 				      (int)format);
-	object = ibal__object_enter(root);
-	if (!object)
-		return ibal__fail_handle(root);
-	instance = object->instance;
-	err = snapshot(object, &items);
-	instance_unlock(instance);
-	/* Into memory first, so that a slow or blocked file holds up no teardown. */
-	if (!err)
-		err = render(instance, &items, format, &text, &size);
-	instance_lock(instance);
-	release(&items);
-	ibal__instance_leave(instance);
+	dump.memory = open_memstream(&dump.text, &dump.size);
+	if (dump.memory) {
+		ibal__dump_begin(dump.memory, format);
+		dump.root = ibal__object_enter(root);
+		if (!dump.root)
+			return ibal__fail_handle(root);
+		walk(&dump);
+		err = finish_text(&dump);
+	}
 	errno = 0;
-	if (!err && (fwrite(text, 1, size, to) != size || fflush(to)))
+	if (!err && (fwrite(dump.text, 1, dump.size, to) != dump.size || fflush(to)))
 		err = errno ? -errno : -EIO;
-	free(text);
 	if (err)
-		return ibal_set_error(err, "cannot write a dump of %zu objects: %s", items.count,
+		return ibal_set_error(err, "cannot write a dump of %zu objects: %s", dump.total,
 				      ibal__strerror(err));
 	return 0;
 }

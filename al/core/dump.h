@@ -1,4 +1,4 @@
-/* A dump is taken in two steps: dump.c copies the facts, and dump_write.c puts them in words. */
+/* A dump goes by batches: dump.c copies the facts, and dump_write.c puts them in words. */
 #ifndef AL_CORE_DUMP_H
 #define AL_CORE_DUMP_H
 
@@ -16,8 +16,9 @@ struct dump_item {
 	unsigned parent_count;
 };
 
-/* Writes every item, parents before their dependents, calling the classes' dump hooks. */
-void ibal__dump_write(FILE *out, enum ibal_dump_format format, const struct dump_item *items,
-		      size_t count);
+void ibal__dump_begin(FILE *out, enum ibal_dump_format format);
+/* Items come with parents before their dependents. It calls the class's dump hook. */
+void ibal__dump_write(FILE *out, enum ibal_dump_format format, const struct dump_item *item);
+void ibal__dump_end(FILE *out, enum ibal_dump_format format);
 
 #endif

@@ -115,20 +115,26 @@ static void write_dot(FILE *out, const struct dump_item *item)
 			item->owner, item->handle);
 }
 
-void ibal__dump_write(FILE *out, enum ibal_dump_format format, const struct dump_item *items,
-		      size_t count)
-{
-	static const struct {
-		const char *head, *tail;
-		void (*write)(FILE *out, const struct dump_item *item);
-	} formats[] = {
-		[IBAL_DUMP_TEXT] = { "", "", write_text },
-		[IBAL_DUMP_JSON] = { "{\"objects\": [\n", "\n]}\n", write_json },
-		[IBAL_DUMP_DOT] = { "digraph ibal {\n\tnode [shape=box];\n", "}\n", write_dot },
-	};
+static const struct {
+	const char *head, *tail;
+	void (*write)(FILE *out, const struct dump_item *item);
+} formats[] = {
+	[IBAL_DUMP_TEXT] = { "", "", write_text },
+	[IBAL_DUMP_JSON] = { "{\"objects\": [\n", "\n]}\n", write_json },
+	[IBAL_DUMP_DOT] = { "digraph ibal {\n\tnode [shape=box];\n", "}\n", write_dot },
+};
 
+void ibal__dump_begin(FILE *out, enum ibal_dump_format format)
+{
 	fputs(formats[format].head, out);
-	for (size_t i = 0; i < count; i++)
-		formats[format].write(out, &items[i]);
+}
+
+void ibal__dump_write(FILE *out, enum ibal_dump_format format, const struct dump_item *item)
+{
+	formats[format].write(out, item);
+}
+
+void ibal__dump_end(FILE *out, enum ibal_dump_format format)
+{
 	fputs(formats[format].tail, out);
 }

@@ -50,8 +50,7 @@ void ibal__instance_leave(struct instance *instance)
 	instance_unlock(instance);
 	if (atomic_fetch_sub(&instance->keep, 1) != 1)
 		return;
-	pthread_cond_destroy(&instance->gone);
-	pthread_cond_destroy(&instance->turn);
+	pthread_cond_destroy(&instance->phase_moved);
 	pthread_mutex_destroy(&instance->mutex);
 	free(instance);
 }

@@ -99,11 +99,16 @@ bool ibal_log_enabled(const void *state, enum ibal_log_level level)
 	return instance->on_log && level <= instance->log_level;
 }
 
+static void call_on_log(struct instance *instance, enum ibal_log_level level, const char *line)
+{
+	struct callback_frame frame ON_EXIT(ibal__frame_leave) = ibal__frame_enter(instance, false);
+
+	instance->on_log(level, line, instance->log_context);
+}
+
 void ibal_log(const void *state, enum ibal_log_level level, const char *format, ...)
 {
-	const struct instance *instance = object_of(state)->instance;
 	char message[ERROR_SIZE + LABEL_SIZE], raw[2 * ERROR_SIZE], line[2 * ERROR_SIZE];
-	struct callback_frame frame;
 	va_list args;
 
 	if (!ibal_log_enabled(state, level))
@@ -113,7 +118,5 @@ void ibal_log(const void *state, enum ibal_log_level level, const char *format, 
 	va_end(args);
 	snprintf(raw, sizeof(raw), "%s: %s", ibal_obj_name(state), message);
 	ibal__text_escape(line, sizeof(line), raw, TEXT_LINE);
-	ibal__frame_push(&frame, instance, false);
-	instance->on_log(level, line, instance->log_context);
-	ibal__frame_pop(&frame);
+	call_on_log(object_of(state)->instance, level, line);
 }

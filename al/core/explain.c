@@ -8,6 +8,12 @@ static const char *plural(unsigned count)
 	return count == 1 ? "" : "s";
 }
 
+unsigned ibal__object_pins(const struct object *object)
+{
+	return ibal__records_count(object->instance->pin_mode, object->handle) +
+	       atomic_load(&object->slot->pins);
+}
+
 static bool is_holding(const struct edge *edge)
 {
 	return edge < edge->child->edges + edge->child->holding;
@@ -64,13 +70,15 @@ const struct object *ibal__object_explain(const struct object *object, char *tex
 		snprintf(text, size, "its creating call to end");
 		break;
 	case STEP_PINS:
-		count = ibal__records_count(object->slot, object->handle);
+		count = ibal__object_pins(object);
 		if (count)
 			snprintf(text, size,
 				 "%u pin%s (a call, a callback, or a missing ibal_unpin)", count,
 				 plural(count));
-		else if (object->instance->fence_retry)
-			snprintf(text, size, "membarrier(), which is refused (use counted_pins)");
+		else if (object->instance->fencing.refused)
+			snprintf(
+				text, size,
+				"membarrier(), which is refused along with its substitutes (use counted_pins)");
 		else
 			/* The dispatcher may be late, but these would hold it all the same. */
 			return name_holders(object, text, size);

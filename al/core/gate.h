@@ -1,10 +1,11 @@
 /*
  * The gate: pins, inlined into every call of the data path.
  *
- * A fast pin writes the handle into the thread's own record and reads the slot's word, with no
- * atomic instruction and no fence. The dispatcher supplies the fence for both sides: between
- * marking an object as closing and reading the records, it calls membarrier(). So either the
- * pinner sees the mark, or the dispatcher sees the pin.
+ * A pin is a hazard pointer with an asymmetric fence. The thread writes the handle into a free
+ * entry of its own record and then reads the slot's gate word, with no atomic instruction and no
+ * fence. The dispatcher supplies the fence for both sides: between closing the gate and reading the
+ * records, it calls membarrier(). So either the thread sees the gate closed, or the dispatcher sees
+ * the pin. In an instance with counted_pins there is no membarrier(), and the thread fences itself.
  *
  * Every store to an entry is a release and the dispatcher reads it with acquire. That orders the
  * pinner's work before the teardown, and states it in terms that ThreadSanitizer can see.
@@ -14,25 +15,28 @@
 
 #include "al/core/slot.h"
 #include "complib/hook.h"
-#include "complib/list.h"
 
-#define PIN_ENTRIES 32
+/* A thread's further pins are counted in the slot. */
+#define PIN_ENTRIES 15
 /* An unused entry. Zero means that the thread is not registered, which closes the fast path. */
 #define PIN_FREE 1
 
 struct pin_entry {
-	_Alignas(CACHE_LINE) _Atomic ibal_obj_t handle;
-	uint64_t nested; /* pins beyond the first */
-	/* The last handle to be found live, and its slot. A repeat is spared the search. */
-	ibal_obj_t last;
-	struct slot *slot;
-	uint64_t live; /* slot_live_tag() of it */
+	_Atomic ibal_obj_t handle;
+	const struct slot *slot;
 };
 
-/* A handle has one possible entry. If that is taken, the pin is a counted one. */
+/* Whether dispatchers read a record. They drop those of idle threads; see pin_record.c. */
+enum pin_standing {
+	RECORD_UNLISTED,
+	RECORD_DOUBTED,
+	RECORD_LISTED,
+};
+
+/* A pin takes the first free entry, so its cost does not depend on the handle's value. */
 struct pin_record {
+	_Alignas(CACHE_LINE) _Atomic uint8_t standing[PIN_MODES];
 	struct pin_entry entries[PIN_ENTRIES];
-	struct list link; /* among the registered records */
 };
 
 extern _Thread_local struct pin_record ibal__pins __attribute__((visibility("hidden")));
@@ -43,20 +47,43 @@ enum pin_kind {
 	PIN_CALLBACK, /* only on a live object, even under a pin; sets no error */
 };
 
-int ibal__pin_slow(ibal_obj_t handle, enum pin_kind kind, struct slot **slot);
+enum pin_outcome {
+	PIN_HELD,
+	PIN_NOT_TRIED,
+	PIN_TOO_LATE, /* the entry has the handle, and must be erased */
+};
+
+/* Follows a pin_fast() that did not hold. late is its entry after PIN_TOO_LATE, else NULL. */
+int ibal__pin_slow(ibal_obj_t handle, enum pin_kind kind, struct pin_entry *late);
 int ibal__unpin_slow(ibal_obj_t handle);
 /* Unpins, and gives -EBADF. */
 int ibal__pin_wrong_class(const struct slot *slot, ibal_obj_t handle, const struct ibal_class *cls);
 /* Has the dispatcher look at a closing object again. Any handle is safe. */
 void ibal__wake(ibal_obj_t handle);
 
-static ALWAYS_INLINE struct pin_entry *pin_entry_of(ibal_obj_t handle)
+static ALWAYS_INLINE struct pin_record *own_record(void)
 {
-	struct pin_entry *entries = ibal__pins.entries;
+	struct pin_record *record = &ibal__pins;
 
-	/* Finding them counts as a call, so an index worked out first would have to be saved. */
-	__asm__("" : "+r"(entries), "+r"(handle));
-	return &entries[handle % PIN_ENTRIES];
+	/* Finding it counts as a call, which the compiler must not make again for each use. */
+	__asm__("" : "+r"(record));
+	return record;
+}
+
+/* The first entry that has this value, or NULL. */
+static ALWAYS_INLINE struct pin_entry *entry_with(struct pin_record *record, ibal_obj_t value)
+{
+	struct pin_entry *entry = record->entries;
+
+	if (likely(load_relaxed(&entry->handle) == value))
+		return entry;
+	if (likely(load_relaxed(&(++entry)->handle) == value))
+		return entry;
+	while (++entry < record->entries + PIN_ENTRIES) {
+		if (load_relaxed(&entry->handle) == value)
+			return entry;
+	}
+	return NULL;
 }
 
 static ALWAYS_INLINE void pin_erase(struct pin_entry *entry, ibal_obj_t handle)
@@ -68,80 +95,99 @@ static ALWAYS_INLINE void pin_erase(struct pin_entry *entry, ibal_obj_t handle)
 	store_release(&entry->handle, PIN_FREE);
 	atomic_signal_fence(memory_order_seq_cst);
 	test_hook(HOOK_PIN_ERASED, handle);
-	if (unlikely(!slot_has_tag(slot, entry->live)))
+	if (likely(load_relaxed(&slot->gate) == gate_key(handle, PIN_ASYMMETRIC)))
+		return;
+	atomic_store(&entry->handle, PIN_FREE);
+	if (unlikely(atomic_load(&slot->gate) != gate_key(handle, PIN_FENCED)))
 		ibal__wake(handle);
 }
 
-/* To a value that belongs in another entry, and so is never asked for in this one. */
-static ALWAYS_INLINE void pin_forget(struct pin_entry *entry, ibal_obj_t handle)
+/* Records the pin, and then checks that the dispatcher cannot have missed it. */
+static ALWAYS_INLINE bool pin_record(const struct pin_record *record, struct pin_entry *entry,
+				     const struct slot *slot, ibal_obj_t handle, enum pin_mode mode)
 {
-	entry->last = ~handle;
-}
+	memory_order look = mode == PIN_FENCED ? memory_order_seq_cst : memory_order_relaxed;
 
-/*
- * For a handle that this thread has found live, however long ago. After false, ibal__pin_slow()
- * must follow: it erases a pin that came too late, and tells why it fails.
- */
-static ALWAYS_INLINE bool pin_fast(struct pin_entry *entry, ibal_obj_t handle)
-{
-	const struct slot *slot = entry->slot;
-
-	if (unlikely(entry->last != handle) || unlikely(load_relaxed(&entry->handle) != PIN_FREE))
-		return false;
 	test_hook(HOOK_PIN_CHECKED, handle);
-	store_release(&entry->handle, handle);
-	/* Record before looking again; membarrier() makes a full fence of this when it matters. */
+	entry->slot = slot;
+	if (mode == PIN_FENCED)
+		atomic_store(&entry->handle, handle);
+	else
+		store_release(&entry->handle, handle);
+	/* membarrier() makes a full fence of this when it matters. */
 	atomic_signal_fence(memory_order_seq_cst);
 	test_hook(HOOK_PIN_RECORDED, handle);
-	if (likely(slot_has_tag(slot, entry->live)))
-		return true;
-	/* So that a stream of failing pins cannot hold a closing object for ever. */
-	pin_forget(entry, handle);
-	return false;
+	return likely(atomic_load_explicit(&record->standing[mode], look) == RECORD_LISTED) &&
+	       likely(atomic_load_explicit(&slot->gate, look) == gate_key(handle, mode));
 }
 
-static ALWAYS_INLINE int pin_in_entry(struct pin_entry *entry, ibal_obj_t handle,
-				      enum pin_kind kind, struct slot **slot)
+/* The first look keeps a stream of failing pins from holding a closing object for ever. */
+static ALWAYS_INLINE enum pin_outcome pin_fast(const struct pin_record *record,
+					       struct pin_entry *entry, const struct slot *slot,
+					       ibal_obj_t handle)
 {
-	struct slot *found;
+	uint64_t gate;
+
+	if (unlikely(!entry || !slot))
+		return PIN_NOT_TRIED;
+	/* The acquire pairs with the commit, to show a whole object. */
+	gate = load_acquire(&slot->gate);
+	if (likely(gate == gate_key(handle, PIN_ASYMMETRIC)))
+		return pin_record(record, entry, slot, handle, PIN_ASYMMETRIC) ? PIN_HELD
+									       : PIN_TOO_LATE;
+	if (likely(gate == gate_key(handle, PIN_FENCED)))
+		return pin_record(record, entry, slot, handle, PIN_FENCED) ? PIN_HELD
+									   : PIN_TOO_LATE;
+	return PIN_NOT_TRIED;
+}
+
+static ALWAYS_INLINE int pin_in_record(struct pin_record *record, ibal_obj_t handle,
+				       enum pin_kind kind, struct slot **slot)
+{
+	struct pin_entry *entry = entry_with(record, PIN_FREE);
+	enum pin_outcome outcome;
 	int err;
 
-	*slot = entry->slot;
-	if (likely(pin_fast(entry, handle)))
+	*slot = slot_of(handle);
+	outcome = pin_fast(record, entry, *slot, handle);
+	if (likely(outcome == PIN_HELD))
 		return 0;
-	/* Through a local, so that the caller's pointer can stay in a register. */
-	err = ibal__pin_slow(handle, kind, &found);
-	*slot = found;
+	err = ibal__pin_slow(handle, kind, outcome == PIN_TOO_LATE ? entry : NULL);
+	*slot = slot_of(handle);
+	assume(err || *slot);
 	return err;
 }
 
-static ALWAYS_INLINE int gate_pin(ibal_obj_t handle, enum pin_kind kind, struct slot **slot)
+/* A thread's pins of one handle are all alike, so it does not matter which of them ends. */
+static ALWAYS_INLINE int unpin_in_record(struct pin_record *record, ibal_obj_t handle)
 {
-	return pin_in_entry(pin_entry_of(handle), handle, kind, slot);
-}
+	struct pin_entry *entry = entry_with(record, handle);
 
-static ALWAYS_INLINE int unpin_in(struct pin_entry *entry, ibal_obj_t handle)
-{
-	if (unlikely(load_relaxed(&entry->handle) != handle || entry->nested || handle <= PIN_FREE))
+	if (unlikely(!entry || handle <= PIN_FREE))
 		return ibal__unpin_slow(handle);
 	pin_erase(entry, handle);
 	return 0;
 }
 
-static ALWAYS_INLINE int gate_unpin(ibal_obj_t handle)
+static ALWAYS_INLINE int gate_pin(ibal_obj_t handle, enum pin_kind kind, struct slot **slot)
 {
-	return unpin_in(pin_entry_of(handle), handle);
+	return pin_in_record(own_record(), handle, kind, slot);
 }
 
-/* A handle and its entry, which the data path finds once for both the pin and the unpin. */
+static ALWAYS_INLINE int gate_unpin(ibal_obj_t handle)
+{
+	return unpin_in_record(own_record(), handle);
+}
+
+/* A handle and the thread's record, which the data path finds once for the pin and the unpin. */
 struct pass {
-	struct pin_entry *entry;
+	struct pin_record *record;
 	ibal_obj_t handle;
 };
 
 static ALWAYS_INLINE struct pass pass_for(ibal_obj_t handle)
 {
-	return (struct pass){ pin_entry_of(handle), handle };
+	return (struct pass){ own_record(), handle };
 }
 
 /* ibal_pin_as(), inlined: the state, or NULL with the error in *err. */
@@ -149,7 +195,7 @@ static ALWAYS_INLINE void *pass_enter(struct pass pass, const struct ibal_class 
 {
 	struct slot *slot;
 
-	*err = pin_in_entry(pass.entry, pass.handle, PIN_CALL, &slot);
+	*err = pin_in_record(pass.record, pass.handle, PIN_CALL, &slot);
 	if (unlikely(*err))
 		return NULL;
 	if (unlikely(slot->cls != cls)) {
@@ -165,14 +211,14 @@ static ALWAYS_INLINE bool pass_admit(struct pass pass)
 {
 	struct slot *slot;
 
-	return !pin_in_entry(pass.entry, pass.handle, PIN_CALLBACK, &slot);
+	return !pin_in_record(pass.record, pass.handle, PIN_CALLBACK, &slot);
 }
 
 /* After either has succeeded. */
 static ALWAYS_INLINE void pass_leave(struct pass pass)
 {
 	assume(pass.handle > PIN_FREE);
-	unpin_in(pass.entry, pass.handle);
+	unpin_in_record(pass.record, pass.handle);
 }
 
 static ALWAYS_INLINE void *gate_enter(ibal_obj_t handle, const struct ibal_class *cls, int *err)

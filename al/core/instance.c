@@ -43,24 +43,23 @@ void ibal__instance_reap(struct instance *instance)
 {
 	if (instance->phase != INSTANCE_FINISHED) {
 		while (instance->phase != INSTANCE_GONE)
-			ibal__instance_sleep(instance, &instance->gone, NEVER);
+			pthread_cond_wait(&instance->phase_moved, &instance->mutex);
 		return;
 	}
 	instance->phase = INSTANCE_REAPING;
 	while (instance->dispatching)
-		ibal__instance_sleep(instance, &instance->gone, NEVER);
+		pthread_cond_wait(&instance->phase_moved, &instance->mutex);
 	instance_unlock(instance);
 	for (unsigned i = 0; i < instance->thread_count; i++)
 		pthread_join(instance->threads[i], NULL);
 	ibal__process_leave();
 	instance_lock(instance);
 	ibal__poller_close(&instance->poller);
-	free(instance->watches.by_fd);
 	if (instance->root)
 		ibal__slot_free(instance->root->slot);
 	free(instance->root);
 	instance->phase = INSTANCE_GONE;
-	pthread_cond_broadcast(&instance->gone);
+	pthread_cond_broadcast(&instance->phase_moved);
 	atomic_fetch_sub(&instance->keep, 1); /* never the last: the caller has entered */
 }
 
@@ -71,7 +70,7 @@ static void *dispatcher_thread(void *arg)
 	pthread_setname_np(pthread_self(), "ibal");
 	instance_lock(instance);
 	while (instance->phase == INSTANCE_OPEN)
-		ibal__dispatch_pass(instance, NEVER);
+		ibal__dispatch_pass(instance, NEVER, 0);
 	instance_unlock(instance);
 	return NULL;
 }
@@ -96,22 +95,21 @@ static struct instance *allocate(const struct ibal_attr *attr)
 {
 	struct instance *instance =
 		calloc(1, sizeof(*instance) + attr->threads * sizeof(pthread_t));
-	pthread_condattr_t monotonic;
 
 	if (!instance)
 		return NULL;
-	pthread_condattr_init(&monotonic);
-	pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-	pthread_cond_init(&instance->turn, &monotonic);
-	pthread_cond_init(&instance->gone, &monotonic);
-	pthread_condattr_destroy(&monotonic);
+	pthread_cond_init(&instance->phase_moved, NULL);
 	pthread_mutex_init(&instance->mutex, NULL);
 	list_init(&instance->index);
-	list_init(&instance->unfenced);
-	list_init(&instance->ready);
 	list_init(&instance->due);
+	list_init(&instance->followers);
+	list_init(&instance->fencing.waiting);
+	list_init(&instance->fencing.batch);
+	for (size_t i = 0; i < LANES; i++)
+		list_init(&instance->lanes.queues[i]);
 	/* Before any thread starts: registering for membarrier() is slow once there are some. */
-	instance->counted_pins = attr->counted_pins || !ibal__records_enable();
+	instance->pin_mode =
+		attr->counted_pins || !ibal__records_enable() ? PIN_FENCED : PIN_ASYMMETRIC;
 	instance->log_level = attr->log_level;
 	instance->on_log = attr->on_log;
 	instance->log_context = attr->obj.context;
@@ -178,18 +176,21 @@ int ibal_open(const struct ibal_attr *attr, ibal_t *al)
 	return err;
 }
 
-static int progress(struct instance *instance, int timeout_ms)
+/* It leaves the instance. */
+static int progress(struct instance *entered, int timeout_ms)
 {
+	struct instance *instance ON_EXIT(instance_leave_at_exit) = entered;
 	uint64_t deadline = timeout_ms ? clock_after(timeout_ms) : 0;
 	int done;
 
 	if (ibal__called_from(instance))
 		return ibal_set_error(
 			-EDEADLK,
-			"cannot call ibal_progress from a callback of the same instance: return first");
+			"cannot call ibal_progress from a callback of the same instance: return first (" CALLBACK_LEFT_OPEN
+			")");
 	/* Once the instance has finished, nothing could end a sleep. */
 	while (instance->phase == INSTANCE_OPEN) {
-		done = ibal__dispatch_pass(instance, deadline);
+		done = ibal__dispatch_pass(instance, deadline, 0);
 		if (done || !deadline || clock_now() >= deadline)
 			return done > 0 ? done : 0;
 	}
@@ -201,11 +202,7 @@ int ibal_progress(ibal_t al, int timeout_ms)
 	struct instance *instance;
 	int result = enter_instance(al, &instance);
 
-	if (result)
-		return result;
-	result = progress(instance, timeout_ms);
-	ibal__instance_leave(instance);
-	return result;
+	return result ? result : progress(instance, timeout_ms);
 }
 
 int ibal_fd(ibal_t al)
@@ -237,13 +234,11 @@ int ibal_get_counters(ibal_t al, struct ibal_counters *counters)
 
 bool ibal__fences_are_asymmetric(const void *state)
 {
-	return !object_of(state)->instance->counted_pins;
+	return object_of(state)->instance->pin_mode == PIN_ASYMMETRIC;
 }
 
 int ibal__fence_all_threads(const void *state)
 {
-	int result = ibal__fences_are_asymmetric(state) ? ibal__records_fence() : 0;
-
 	atomic_thread_fence(memory_order_seq_cst);
-	return result < 0 ? result : 0;
+	return ibal__fences_are_asymmetric(state) ? ibal__records_fence() : 0;
 }

@@ -1,4 +1,5 @@
 # One line for each file: lib_sources += al/core/NAME.c
+lib_sources += al/core/barrier.c
 lib_sources += al/core/callback.c
 lib_sources += al/core/destroy.c
 lib_sources += al/core/dispatch.c

@@ -107,9 +107,7 @@ int ibal__object_make(struct instance *instance, const struct ibal_class *cls,
 	if (err)
 		return err;
 	object = allocate(cls, family.count, attr->name);
-	err = object ? ibal__slot_take(instance, instance->counted_pins, &object->slot,
-				       &object->handle)
-		     : -ENOMEM;
+	err = object ? ibal__slot_take(instance, &object->slot, &object->handle) : -ENOMEM;
 	if (err) {
 		free(object);
 		if (err == -ENOSPC)
@@ -128,6 +126,7 @@ int ibal__object_make(struct instance *instance, const struct ibal_class *cls,
 	object->born = clock_now();
 	link_edges(object, &family);
 	instance->counters.created++;
+	instance->arrears.created += instance->arrears.behind && ibal__called_from(instance);
 	*made = object;
 	return 0;
 }
@@ -136,7 +135,7 @@ void ibal__object_publish(struct object *object, ibal_obj_t *handle)
 {
 	*handle = object->handle;
 	object->step = STEP_LIVE;
-	ibal__slot_advance(object->slot, SLOT_NEW, SLOT_LIVE);
+	ibal__slot_open(object->slot, object->handle, object->instance->pin_mode);
 	ibal__tasks_start(object);
 }
 

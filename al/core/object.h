@@ -23,6 +23,14 @@ enum step {
 	STEP_DEAD,	 /* its own on_destroyed */
 };
 
+/* The calls that a closing object gets once each, in their order. */
+enum once {
+	ONCE_CLOSING_HOOK,
+	ONCE_ON_CLOSING,
+	ONCE_RELEASE_HOOK,
+	ONCE_ON_DESTROYED,
+};
+
 struct edge {
 	struct list link; /* among the parent's dependents */
 	struct object *parent, *child;
@@ -49,14 +57,15 @@ struct object {
 	uint64_t born;
 	struct list dependents;
 	struct list tasks;
-	struct list queue;  /* in one of the instance's queues */
-	uint32_t made;	    /* dependents that still need it whole */
-	uint32_t dump_mark; /* the last dump that came by */
-	uint16_t dumps;	    /* dumps that are reading it */
-	uint16_t running;   /* tasks that are off the queue and not finished */
-	uint8_t step;	    /* enum step */
+	struct list queue; /* in one of the instance's queues */
+	uint32_t made;	   /* dependents that still need it whole */
+	uint16_t dumps;	   /* dumps that are reading it */
+	uint16_t running;  /* tasks that are off the queue and not finished */
+	uint8_t step;	   /* enum step */
 	uint8_t edge_count;
-	uint8_t holding; /* of the edges, how many count in their parent's "made" */
+	uint8_t holding;    /* of the edges, how many count in their parent's "made" */
+	uint8_t calls_made; /* of the four that come once each, in enum once */
+	bool seen_pinned;   /* it may be in a thread's record, so each look must read them */
 	bool named, owned, aborted;
 	bool doomed;  /* still new, and a parent is closing or doomed */
 	bool busy;    /* a thread is taking it through its steps */
@@ -83,6 +92,11 @@ static inline const char *object_name(const struct object *object)
 	return (const char *)(object->edges + object->edge_count);
 }
 
+static inline bool hook_is_next(const struct object *object)
+{
+	return object->step == STEP_HOOK && object->slot->cls->teardown;
+}
+
 static inline struct edge *edge_of(const struct list *link)
 {
 	return container_of(link, struct edge, link);
@@ -101,11 +115,16 @@ void ibal__object_publish(struct object *object, ibal_obj_t *handle);
 
 /* Marks a live object and its dependents as closing. */
 void ibal__object_close(struct object *object);
-/* Takes a closing object as far as it can go, perhaps to its end. It drops the mutex for a time. */
-void ibal__object_advance(struct object *object);
+/*
+ * Takes a closing object as far as it can go, perhaps to its end. It drops the mutex for a time.
+ * Unless the caller may be slow, an object whose teardown hook is next goes into a lane instead.
+ */
+void ibal__object_advance(struct object *object, bool may_be_slow);
 
 /* explain.c: the mutex is held. */
 
+/* How many threads have it pinned. */
+unsigned ibal__object_pins(const struct object *object);
 /*
  * Completes "waits for ..." for an object that is not live. If that is a dependent, it is
  * returned.

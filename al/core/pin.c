@@ -2,104 +2,61 @@
 #include "al/core/pin.h"
 
 #include "al/core/error.h"
-#include "al/core/object.h"
 
-/* The count of further pins, if this thread has the handle pinned. */
-static uint64_t *find_held(ibal_obj_t handle, struct slot **slot)
+/* The record was not listed, or the object is not live. Returns whether an entry holds it now. */
+static bool list_and_pin(const struct slot *slot, ibal_obj_t handle)
 {
-	struct pin_entry *entry = pin_entry_of(handle);
-	struct pin_note *note;
+	struct pin_record *record = own_record();
+	struct pin_entry *entry = entry_with(record, PIN_FREE);
+	uint64_t gate = load_relaxed(&slot->gate);
+	enum pin_mode mode = gate == gate_key(handle, PIN_FENCED) ? PIN_FENCED : PIN_ASYMMETRIC;
+	enum pin_outcome outcome;
 
-	if (handle > PIN_FREE && load_relaxed(&entry->handle) == handle) {
-		*slot = entry->slot;
-		return &entry->nested;
-	}
-	note = ibal__note_find(handle);
-	if (!note)
-		return NULL;
-	*slot = note->slot;
-	return &note->nested;
-}
-
-/* A recorded handle that is not the entry's last is one whose pin came too late. */
-static void erase_if_late(struct pin_entry *entry, ibal_obj_t handle)
-{
-	if (unlikely(load_relaxed(&entry->handle) == handle) && entry->last != handle &&
-	    handle > PIN_FREE)
+	if (!entry || gate != gate_key(handle, mode))
+		return false;
+	ibal__record_list(mode);
+	outcome = pin_fast(record, entry, slot, handle);
+	if (outcome == PIN_TOO_LATE)
 		pin_erase(entry, handle);
+	return outcome == PIN_HELD;
 }
 
-/* A fast pin of a handle that is not its entry's last. */
-static ALWAYS_INLINE bool aim_and_pin(ibal_obj_t handle, struct slot **slot)
+static int pin_live(struct slot *slot, ibal_obj_t handle, enum pin_kind kind)
 {
-	struct pin_entry *entry = pin_entry_of(handle);
-
-	*slot = slot_of(handle);
-	if (likely(*slot && load_relaxed(&entry->handle) == PIN_FREE &&
-		   slot_has_tag(*slot, slot_live_tag(handle)))) {
-		entry->last = handle;
-		entry->slot = *slot;
-		entry->live = slot_live_tag(handle);
-		if (likely(pin_fast(entry, handle)))
-			return true;
-	}
-	erase_if_late(entry, handle);
-	return false;
-}
-
-static int pin_anew(ibal_obj_t handle, enum pin_kind kind, struct slot **slot)
-{
-	*slot = slot_of(handle);
-	if (!*slot || !slot_is_live(*slot, handle))
+	if (!slot || !slot_is_live(slot, handle))
 		return -ESTALE;
 	ibal__record_register();
-	if (aim_and_pin(handle, slot))
-		return 0;
-	return ibal__counted_pin(*slot, handle, kind);
+	return list_and_pin(slot, handle) ? 0 : ibal__counted_pin(slot, handle, kind, false);
 }
 
-static NOINLINE int pin_otherwise(ibal_obj_t handle, enum pin_kind kind, struct slot **slot)
+int ibal__pin_slow(ibal_obj_t handle, enum pin_kind kind, struct pin_entry *late)
 {
-	uint64_t *nested = find_held(handle, slot);
+	struct slot *slot = slot_of(handle);
 	int err;
 
-	if (nested) {
-		if (kind == PIN_CALLBACK && !slot_is_live(*slot, handle))
-			return -ESTALE;
-		++*nested;
-		return 0;
-	}
-	err = pin_anew(handle, kind, slot);
+	if (late)
+		pin_erase(late, handle);
+	err = pin_live(slot, handle, kind);
 	if (!err || kind == PIN_CALLBACK)
 		return err;
+	/* Counted, since the dispatcher may have read the free entries and not the earlier pin's.
+	 */
+	if (slot && err == -ESTALE && ibal__pinned_here(handle))
+		err = ibal__counted_pin(slot, handle, kind, true);
 	if (err == -ENOMEM)
 		return ibal__fail_with(err, "no memory to pin %#jx: release some pins", handle, 0);
-	return ibal__fail_handle(handle);
-}
-
-int ibal__pin_slow(ibal_obj_t handle, enum pin_kind kind, struct slot **slot)
-{
-	return aim_and_pin(handle, slot) ? 0 : pin_otherwise(handle, kind, slot);
+	return err ? ibal__fail_handle(handle) : 0;
 }
 
 int ibal__unpin_slow(ibal_obj_t handle)
 {
-	struct slot *slot;
-	uint64_t *nested = find_held(handle, &slot);
-
-	if (!nested && !handle)
+	if (!handle)
 		return ibal__fail_handle(handle);
-	if (!nested)
+	if (!ibal__counted_unpin(handle))
 		return ibal__fail_with(
 			-EINVAL,
 			"cannot unpin %#jx: this thread has no pin on it (unpin once, on the thread that pinned)",
 			handle, 0);
-	if (*nested)
-		--*nested;
-	else if (nested == &pin_entry_of(handle)->nested)
-		pin_erase(pin_entry_of(handle), handle);
-	else
-		ibal__counted_unpin(container_of(nested, struct pin_note, nested));
 	return 0;
 }
 
@@ -114,9 +71,7 @@ COLD int ibal__pin_wrong_class(const struct slot *slot, ibal_obj_t handle,
 
 bool ibal__pinned_here(ibal_obj_t handle)
 {
-	struct slot *slot;
-
-	return find_held(handle, &slot) != NULL;
+	return handle > PIN_FREE && (entry_with(own_record(), handle) || ibal__counted_has(handle));
 }
 
 bool ibal__any_pin_here(void)

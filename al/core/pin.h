@@ -11,33 +11,40 @@ bool ibal__any_pin_here(void);
 
 /* pin_counted.c: this thread's counted pins. */
 
-struct pin_note {
-	ibal_obj_t handle;
-	struct slot *slot;
-	uint64_t nested;
-};
-
-struct pin_note *ibal__note_find(ibal_obj_t handle);
-/* -ESTALE or -ENOMEM. The thread has no note of this handle yet. */
-int ibal__counted_pin(struct slot *slot, ibal_obj_t handle, enum pin_kind kind);
-void ibal__counted_unpin(struct pin_note *note);
+/* -ESTALE or -ENOMEM. If the thread has the handle pinned already, the object need not be live. */
+int ibal__counted_pin(struct slot *slot, ibal_obj_t handle, enum pin_kind kind, bool pinned);
+/* Returns false if the thread has no such pin. */
+bool ibal__counted_unpin(ibal_obj_t handle);
+bool ibal__counted_has(ibal_obj_t handle);
 bool ibal__counted_any(void);
 /* With release false, the notes are only forgotten. */
 void ibal__counted_drop_all(bool release);
 
 /* pin_record.c: the records of all threads. */
 
-/* Opens the fast path to this thread if it can, and arranges to unpin when the thread exits. */
+/* Comes before a thread's first pin of any kind, and arranges to unpin when the thread exits. */
 void ibal__record_register(void);
-/* Whether fast pins can be had in this process. */
+/* Has the dispatchers of one mode read this thread's record, which has a free entry. */
+void ibal__record_list(enum pin_mode mode);
+/* Whether asymmetric pins can be had in this process. */
 bool ibal__records_enable(void);
-/*
- * Makes every fast pin that began before this call visible to ibal__records_count(). Returns the
- * number of system calls that it took, or -errno.
- */
+
+/* One reading of all the records, for all the objects that were marked before it began. */
+struct survey {
+	enum pin_mode mode;
+	uint64_t number;
+	bool disturbs; /* another thread's record is listed */
+};
+
+/* Makes every pin that began before this call visible. -errno if there can be no barrier. */
+int ibal__survey_begin(struct survey *survey, enum pin_mode mode);
+/* Calls found for each handle in a record, under the lock of the records. */
+void ibal__survey_read(const struct survey *survey, void (*found)(ibal_obj_t handle, void *arg),
+		       void *arg);
+/* How many threads have the handle in their records. */
+unsigned ibal__records_count(enum pin_mode mode, ibal_obj_t handle);
+/* Has every other thread that has ever pinned execute a full fence; 0 or -errno. */
 int ibal__records_fence(void);
-/* How many threads have the object pinned, in either way. */
-unsigned ibal__records_count(const struct slot *slot, ibal_obj_t handle);
 
 /* For process.c: each returns 0 or -errno, or cannot fail. */
 int ibal__records_start(void);

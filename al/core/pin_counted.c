@@ -1,6 +1,7 @@
 /*
- * Counted pins: a count in the slot, and a note in the thread's own table. They serve instances
- * that may not use membarrier(), and handles whose entry in the thread's record is taken.
+ * Counted pins: a count in the slot, and a note in the thread's own table. They serve where the
+ * thread's record cannot: when it is full, when the thread is exiting, and for a further pin on an
+ * object that is closing.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -9,6 +10,12 @@
 #include "complib/hash.h"
 
 #define BUILT_IN_NOTES 64
+
+struct pin_note {
+	ibal_obj_t handle;
+	struct slot *slot;
+	uint64_t nested; /* pins beyond the first */
+};
 
 /* Open addressing, kept half empty. The other half is a reserve for the library's own pins. */
 struct notes {
@@ -96,15 +103,21 @@ static void uncount(struct slot *slot)
 		ibal__wake(closing);
 }
 
-struct pin_note *ibal__note_find(ibal_obj_t handle)
+static struct pin_note *find_note(ibal_obj_t handle)
 {
 	struct pin_note *note = notes.count ? place_of(handle) : NULL;
 
 	return note && note->handle ? note : NULL;
 }
 
-int ibal__counted_pin(struct slot *slot, ibal_obj_t handle, enum pin_kind kind)
+int ibal__counted_pin(struct slot *slot, ibal_obj_t handle, enum pin_kind kind, bool pinned)
 {
+	struct pin_note *note = find_note(handle);
+
+	if (note) {
+		note->nested++;
+		return 0;
+	}
 	if (notes.count >= table_size() / 2 && !grow() &&
 	    (kind == PIN_USER || notes.count == table_size() - 1))
 		return -ENOMEM;
@@ -112,7 +125,7 @@ int ibal__counted_pin(struct slot *slot, ibal_obj_t handle, enum pin_kind kind)
 	/* Count, then look; the destroyer marks, then reads the count. One sees the other. */
 	atomic_fetch_add(&slot->pins, 1);
 	test_hook(HOOK_PIN_RECORDED, handle);
-	if (!slot_is_live(slot, handle)) {
+	if (!pinned && !slot_is_live(slot, handle)) {
 		uncount(slot);
 		return -ESTALE;
 	}
@@ -121,12 +134,26 @@ int ibal__counted_pin(struct slot *slot, ibal_obj_t handle, enum pin_kind kind)
 	return 0;
 }
 
-void ibal__counted_unpin(struct pin_note *note)
+bool ibal__counted_unpin(ibal_obj_t handle)
 {
-	struct slot *slot = note->slot;
+	struct pin_note *note = find_note(handle);
+	struct slot *slot;
 
+	if (!note)
+		return false;
+	if (note->nested) {
+		note->nested--;
+		return true;
+	}
+	slot = note->slot;
 	remove_note(note);
 	uncount(slot);
+	return true;
+}
+
+bool ibal__counted_has(ibal_obj_t handle)
+{
+	return find_note(handle) != NULL;
 }
 
 bool ibal__counted_any(void)

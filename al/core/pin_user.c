@@ -8,8 +8,8 @@
 
 #include "al/core/gate.h"
 
-/* From the thread pointer to the thread's entries, or 0 if that can differ between threads. */
-static ptrdiff_t entries_offset;
+/* From the thread pointer to the thread's record, or 0 if that can differ between threads. */
+static ptrdiff_t record_offset;
 
 #ifdef HAVE_THREAD_POINTER
 
@@ -21,13 +21,12 @@ static ALWAYS_INLINE char *thread_pointer(void)
 /* The linker's name for the start of the program or shared object that this code is in. */
 extern const ElfW(Ehdr) __ehdr_start __attribute__((weak, visibility("hidden")));
 
-__attribute__((constructor(101))) static void find_entries(void)
+__attribute__((constructor(101))) static void find_record(void)
 {
 	const ElfW(Ehdr) *module = &__ehdr_start;
 
 	if (module && (uintptr_t)module + module->e_phoff == getauxval(AT_PHDR))
-		entries_offset =
-			(ptrdiff_t)((uintptr_t)ibal__pins.entries - (uintptr_t)thread_pointer());
+		record_offset = (ptrdiff_t)((uintptr_t)&ibal__pins - (uintptr_t)thread_pointer());
 }
 
 #else
@@ -39,28 +38,29 @@ static ALWAYS_INLINE char *thread_pointer(void)
 
 #endif
 
-static ALWAYS_INLINE struct pin_entry *entry_by_offset(ibal_obj_t obj)
+static ALWAYS_INLINE struct pin_record *record_by_offset(void)
 {
-	return (struct pin_entry *)((uintptr_t)thread_pointer() + (uintptr_t)entries_offset) +
-	       obj % PIN_ENTRIES;
+	return (struct pin_record *)((uintptr_t)thread_pointer() + (uintptr_t)record_offset);
 }
 
-static NOINLINE int pin_slowly(ibal_obj_t obj, void **context)
+static NOINLINE int pin_slowly(ibal_obj_t obj, void **context, struct pin_entry *late)
 {
-	struct slot *slot;
-	int err = ibal__pin_slow(obj, PIN_USER, &slot);
+	int err = ibal__pin_slow(obj, PIN_USER, late);
 
 	if (!err && context)
-		*context = slot->context;
+		*context = slot_of(obj)->context;
 	return err;
 }
 
-static ALWAYS_INLINE int pin_in(struct pin_entry *entry, ibal_obj_t obj, void **context)
+/* pin_in_record(), with its one call made last, so that the rest needs no stack frame. */
+static ALWAYS_INLINE int pin_in(struct pin_record *record, ibal_obj_t obj, void **context)
 {
-	const struct slot *slot = entry->slot;
+	struct pin_entry *entry = entry_with(record, PIN_FREE);
+	const struct slot *slot = slot_of(obj);
+	enum pin_outcome outcome = pin_fast(record, entry, slot, obj);
 
-	if (unlikely(!pin_fast(entry, obj)))
-		return pin_slowly(obj, context);
+	if (unlikely(outcome != PIN_HELD))
+		return pin_slowly(obj, context, outcome == PIN_TOO_LATE ? entry : NULL);
 	if (context)
 		*context = slot->context;
 	return 0;
@@ -68,7 +68,7 @@ static ALWAYS_INLINE int pin_in(struct pin_entry *entry, ibal_obj_t obj, void **
 
 static NOINLINE int pin_in_any_module(ibal_obj_t obj, void **context)
 {
-	return pin_in(pin_entry_of(obj), obj, context);
+	return pin_in(own_record(), obj, context);
 }
 
 static NOINLINE int unpin_in_any_module(ibal_obj_t obj)
@@ -78,14 +78,14 @@ static NOINLINE int unpin_in_any_module(ibal_obj_t obj)
 
 __attribute__((aligned(CACHE_LINE))) int ibal_pin(ibal_obj_t obj, void **context)
 {
-	if (unlikely(!entries_offset))
+	if (unlikely(!record_offset))
 		return pin_in_any_module(obj, context);
-	return pin_in(entry_by_offset(obj), obj, context);
+	return pin_in(record_by_offset(), obj, context);
 }
 
 __attribute__((aligned(CACHE_LINE))) int ibal_unpin(ibal_obj_t obj)
 {
-	if (unlikely(!entries_offset))
+	if (unlikely(!record_offset))
 		return unpin_in_any_module(obj);
-	return unpin_in(entry_by_offset(obj), obj);
+	return unpin_in_record(record_by_offset(), obj);
 }

@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include "al/core/callback.h"
+#include "al/core/instance.h"
 #include "al/core/pin.h"
 
 static pthread_mutex_t process_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -12,6 +14,7 @@ static size_t instances;
 static void before_fork(void)
 {
 	pthread_mutex_lock(&process_lock);
+	ibal__frames_each_pass(instance_lock);
 	ibal__slots_lock();
 	ibal__records_lock();
 }
@@ -20,7 +23,17 @@ static void after_fork(void)
 {
 	ibal__records_unlock();
 	ibal__slots_unlock();
+	ibal__frames_each_pass(instance_unlock);
 	pthread_mutex_unlock(&process_lock);
+}
+
+/* The fork came from a callback, so the child may return into a pass. That pass must just end. */
+static void disown(struct instance *instance)
+{
+	instance->phase = INSTANCE_INHERITED;
+	poller_disown(&instance->poller);
+	list_init(&instance->followers);
+	instance->waiters = (struct hash){ 0 };
 }
 
 /* The child shares descriptors and device contexts with its parent, so it must touch none. */
@@ -28,8 +41,10 @@ static void after_fork_in_child(void)
 {
 	ibal__slots_forget();
 	ibal__records_forget();
+	ibal__frames_each_pass(disown);
 	instances = 0;
 	after_fork();
+	ibal__frames_forget();
 }
 
 /* Not at the first open: a fork that is under way by then would copy a lock that the open holds. */

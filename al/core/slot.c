@@ -56,6 +56,12 @@ bool ibal__slot_outlived(ibal_obj_t handle)
 	return generation < word >> 36 || (generation == word >> 36 && !word_state(word, handle));
 }
 
+/* No handle of this slot has such low bits, and nor has the complement of one. */
+static uint64_t closed_gate(uint32_t index)
+{
+	return index ^ 1;
+}
+
 static int make_slot(void)
 {
 	struct slot *chunk;
@@ -68,6 +74,12 @@ static int make_slot(void)
 					   MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 		if (chunk == MAP_FAILED)
 			return -ENOMEM;
+		/* A gate of zero is closed too, except in the table's first and last slots. */
+		if (!slots_made)
+			store_relaxed(&chunk->gate, closed_gate(0));
+		if (slots_made + SLOT_CHUNK_SIZE == SLOT_LIMIT)
+			store_relaxed(&chunk[SLOT_CHUNK_SIZE - 1].gate,
+				      closed_gate(SLOT_LIMIT - 1));
 		store_release(&ibal__slot_chunks[slots_made / SLOT_CHUNK_SIZE], chunk);
 	}
 	free_slots = slot_of(slots_made);
@@ -76,15 +88,14 @@ static int make_slot(void)
 }
 
 /* A free slot's word keeps the generation that was issued last. */
-int ibal__slot_take(struct instance *instance, bool counted, struct slot **slot, ibal_obj_t *handle)
+int ibal__slot_take(struct instance *instance, struct slot **slot, ibal_obj_t *handle)
 {
 	int err;
 
 	ibal__slots_lock();
 	err = free_slots ? 0 : make_slot();
 	if (!err) {
-		uint64_t word = make_word((load_relaxed(&free_slots->word) >> 36) + 1,
-					  SLOT_NEW | (counted ? SLOT_COUNTED : 0));
+		uint64_t word = make_word((load_relaxed(&free_slots->word) >> 36) + 1, SLOT_NEW);
 
 		*slot = free_slots;
 		*handle = make_handle(free_slots, word);
@@ -96,10 +107,24 @@ int ibal__slot_take(struct instance *instance, bool counted, struct slot **slot,
 	return err;
 }
 
+/* Sequentially consistent: a counted pin raises its count and then reads this word. */
+static void change_state(struct slot *slot, enum slot_state from, enum slot_state to)
+{
+	atomic_fetch_add(&slot->word, (uint64_t)(to - from) << 32);
+}
+
+void ibal__slot_open(struct slot *slot, ibal_obj_t handle, enum pin_mode mode)
+{
+	change_state(slot, SLOT_NEW, SLOT_LIVE);
+	store_release(&slot->gate, gate_key(handle, mode));
+}
+
 void ibal__slot_advance(struct slot *slot, enum slot_state from, enum slot_state to)
 {
-	/* Sequentially consistent: a counted pin raises its count and then reads this word. */
-	atomic_fetch_add(&slot->word, (uint64_t)(to - from) << 32);
+	/* Sequentially consistent: a fenced pin writes its entry and then reads the gate. */
+	if (from == SLOT_LIVE)
+		atomic_store(&slot->gate, closed_gate(slot->index));
+	change_state(slot, from, to);
 }
 
 bool ibal__slot_begin_teardown(struct slot *slot)

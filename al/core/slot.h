@@ -1,9 +1,10 @@
 /*
  * The slot table, which turns handles into objects. Slots are never freed, so any handle value can
- * be tested against one. Only this header and slot.c touch the state word.
+ * be tested against one. Only this header and slot.c touch the word.
  *
  *	handle:	generation << 25 | index
- *	word:	generation << 36 | counted << 35 | state << 32 | references
+ *	word:	generation << 36 | state << 32 | references
+ *	gate:	gate_key() of the handle while the object is live, else a value that is no key
  */
 #ifndef AL_CORE_SLOT_H
 #define AL_CORE_SLOT_H
@@ -32,12 +33,21 @@ enum slot_state {
 };
 
 #define SLOT_STATE_MASK 7U
-#define SLOT_COUNTED 8U /* beside the state: this object takes only counted pins */
+
+/* Who pays for the fence between recording a pin and looking at the gate. Fixed for an instance. */
+enum pin_mode {
+	PIN_ASYMMETRIC, /* the dispatcher, with membarrier() */
+	PIN_FENCED,	/* the thread that pins */
+	PIN_MODES
+};
 
 struct instance;
 
 struct slot {
 	_Alignas(CACHE_LINE) _Atomic uint64_t word;
+	/* A pin tests this in one comparison. It opens after the word is live, and closes before.
+	 */
+	_Atomic uint64_t gate;
 	/* Counted pins. A stale handle can raise it for a moment, so it is never reset. */
 	_Atomic uint32_t pins;
 	uint32_t index;
@@ -60,21 +70,16 @@ static ALWAYS_INLINE struct slot *slot_of(ibal_obj_t handle)
 	return likely(chunk) ? &chunk[handle % SLOT_CHUNK_SIZE] : NULL;
 }
 
-/* The upper half of the word while the handle is live, and open to uncounted pins. */
-static ALWAYS_INLINE uint64_t slot_live_tag(ibal_obj_t handle)
+/* The complement of a handle is a handle of another slot, so one key never passes for the other. */
+static ALWAYS_INLINE uint64_t gate_key(ibal_obj_t handle, enum pin_mode mode)
 {
-	return (handle >> SLOT_INDEX_BITS << 4) + SLOT_LIVE;
+	return mode == PIN_FENCED ? ~handle : handle;
 }
 
-/* The gate's test of generation and state, in one comparison. */
-static ALWAYS_INLINE bool word_has_tag(uint64_t word, uint64_t tag)
+/* Tests generation and state in one comparison. */
+static ALWAYS_INLINE bool word_is_live(uint64_t word, ibal_obj_t handle)
 {
-	return word >> 32 == tag;
-}
-
-static ALWAYS_INLINE bool word_is_live_in_any_mode(uint64_t word, ibal_obj_t handle)
-{
-	return word_has_tag(word & ~((uint64_t)SLOT_COUNTED << 32), slot_live_tag(handle));
+	return word >> 32 == (handle >> SLOT_INDEX_BITS << 4) + SLOT_LIVE;
 }
 
 /* SLOT_FREE if the word belongs to another generation. */
@@ -85,15 +90,9 @@ static inline enum slot_state word_state(uint64_t word, ibal_obj_t handle)
 	return (enum slot_state)(word >> 32 & SLOT_STATE_MASK);
 }
 
-/* The acquire pairs with the commit, to show a whole object. */
-static ALWAYS_INLINE bool slot_has_tag(const struct slot *slot, uint64_t tag)
-{
-	return word_has_tag(load_acquire(&slot->word), tag);
-}
-
 static ALWAYS_INLINE bool slot_is_live(const struct slot *slot, ibal_obj_t handle)
 {
-	return word_is_live_in_any_mode(atomic_load(&slot->word), handle);
+	return word_is_live(atomic_load(&slot->word), handle);
 }
 
 static inline enum slot_state slot_state(const struct slot *slot, ibal_obj_t handle)
@@ -112,7 +111,7 @@ static ALWAYS_INLINE int slot_tryget(struct slot *slot, ibal_obj_t handle)
 	uint64_t word = load_relaxed(&slot->word);
 
 	do {
-		if (unlikely(!word_is_live_in_any_mode(word, handle)))
+		if (unlikely(!word_is_live(word, handle)))
 			return -ESTALE;
 		if (unlikely((uint32_t)word == SLOT_MAX_REFS))
 			return -EOVERFLOW;
@@ -155,8 +154,10 @@ bool ibal__slot_outlived(ibal_obj_t handle);
 /* The rest changes a slot's life. The caller holds the mutex of its instance. */
 
 /* A slot in the state SLOT_NEW; -ENOMEM, or -ENOSPC at the limit. */
-int ibal__slot_take(struct instance *instance, bool counted, struct slot **slot,
-		    ibal_obj_t *handle);
+int ibal__slot_take(struct instance *instance, struct slot **slot, ibal_obj_t *handle);
+/* From new to live. */
+void ibal__slot_open(struct slot *slot, ibal_obj_t handle, enum pin_mode mode);
+/* Any later change of state, which closes the gate. */
 void ibal__slot_advance(struct slot *slot, enum slot_state from, enum slot_state to);
 /* From closing to teardown, unless a reference remains. */
 bool ibal__slot_begin_teardown(struct slot *slot);

@@ -1,7 +1,4 @@
 /* Tasks: deferred calls, timers and watched descriptors. */
-#include <stdlib.h>
-#include <string.h>
-
 #include "al/core/gate.h"
 #include "al/core/instance.h"
 #include "complib/clock.h"
@@ -27,6 +24,13 @@ static bool enlist(struct task *task)
 	return true;
 }
 
+static size_t *queued_like(const struct task *task)
+{
+	struct instance *instance = task->object->instance;
+
+	return task->slow ? &instance->lanes.slow : &instance->due_count;
+}
+
 /* Queues it, if it has a reason and can run. */
 static void schedule(struct task *task)
 {
@@ -35,15 +39,16 @@ static void schedule(struct task *task)
 	if (task->running || task->object->step == STEP_NEW || list_linked(&task->queue) ||
 	    !load_relaxed(&task->reasons))
 		return;
-	list_append(&instance->due, &task->queue);
-	instance->due_count++;
+	list_append(task->slow ? &instance->lanes.queues[LANE_SLOW_TASKS] : &instance->due,
+		    &task->queue);
+	++*queued_like(task);
 	ibal__dispatch_wake(instance);
 }
 
 static void dequeue(struct task *task)
 {
 	if (list_linked(&task->queue))
-		task->object->instance->due_count--;
+		--*queued_like(task);
 	list_remove(&task->queue);
 }
 
@@ -59,11 +64,9 @@ void ibal__task_set_timer(struct task *task, int delay_ms)
 	ibal__dispatch_retime(instance);
 }
 
-void ibal__tasks_expire(struct instance *instance)
+void ibal__tasks_expire(struct instance *instance, uint64_t cutoff)
 {
-	uint64_t now = instance->timers.top ? clock_now() : 0;
-
-	while (instance->timers.top && instance->timers.top->key <= now) {
+	while (instance->timers.top && instance->timers.top->key <= cutoff) {
 		struct task *task = container_of(instance->timers.top, struct task, timer);
 
 		ibal__heap_remove(&instance->timers, &task->timer);
@@ -85,8 +88,7 @@ static int control(const struct task *task, int op)
 
 	/* Errors and hang-ups cannot be masked, but they can be limited to one report. */
 	return ibal__poller_control(&task->object->instance->poller, op, task->fd,
-				    task->muted ? (uint32_t)EPOLLONESHOT : events,
-				    (uint64_t)task->watch_id << 32 | (uint32_t)task->fd);
+				    task->muted ? (uint32_t)EPOLLONESHOT : events, task->watch.key);
 }
 
 static unsigned reasons_of(uint32_t events)
@@ -99,11 +101,10 @@ static unsigned reasons_of(uint32_t events)
 
 void ibal__watch_fired(struct instance *instance, const struct epoll_event *event)
 {
-	const struct watch_table *table = &instance->watches;
-	uint32_t fd = (uint32_t)event->data.u64;
-	struct task *task = fd < table->size ? table->by_fd[fd] : NULL;
+	struct hash_node *watch = hash_find(&instance->watches, event->data.u64);
+	struct task *task = watch ? container_of(watch, struct task, watch) : NULL;
 
-	if (!task || task->watch_id != event->data.u64 >> 32 || task->muted)
+	if (!task || task->muted)
 		return;
 	if (task->running || task->object->step == STEP_NEW) {
 		/* It cannot run now, and the descriptor would keep the poller spinning. */
@@ -125,14 +126,11 @@ static void unmute(struct task *task)
 
 static void end_watch(struct task *task)
 {
-	struct watch_table *table = &task->object->instance->watches;
-
 	if (!task->watching)
 		return;
 	/* Closing the descriptor would not do: a forked child may keep it open. */
 	control(task, EPOLL_CTL_DEL);
-	table->by_fd[task->fd] = NULL;
-	table->count--;
+	ibal__hash_remove(&task->object->instance->watches, &task->watch);
 	task->watching = 0;
 	task->muted = false;
 	atomic_fetch_and(&task->reasons, ~WATCHABLE);
@@ -146,39 +144,22 @@ static void stop(struct task *task)
 	list_remove(&task->link);
 }
 
-/* Returns false if the call had to be put off. */
-static bool call(const struct task *task, unsigned reasons)
-{
-	ibal_obj_t handle = task->object->handle;
-	struct slot *slot;
-	int err;
+struct run {
+	struct task *task;
+	bool pinned;
+};
 
-	test_hook(HOOK_TASK_TAKEN, handle);
-	err = gate_pin(handle, PIN_CALLBACK, &slot);
-	if (!err || (err == -ESTALE && task->while_closing))
-		task->fn(task->arg, reasons);
-	if (!err)
-		gate_unpin(handle);
-	return err != -ENOMEM;
-}
-
-void ibal__tasks_run_one(struct instance *instance)
+/* A run that throws counts as one that has returned. */
+static void end_run(const struct run *run)
 {
-	struct task *task = container_of(instance->due.next, struct task, queue);
+	struct task *task = run->task;
 	struct object *object = task->object;
-	/* Take the reasons before the run, so that one raised during it brings another. */
-	unsigned reasons = atomic_exchange(&task->reasons, 0);
 
-	dequeue(task);
-	if (!reasons)
-		return;
-	task->running = true;
-	object->running++;
-	instance_unlock(instance);
-	if (!call(task, reasons))
-		atomic_fetch_or(&task->reasons, reasons);
-	instance_lock(instance);
+	if (run->pinned)
+		gate_unpin(object->handle);
+	instance_lock(object->instance);
 	task->running = false;
+	object->instance->tasks_running--;
 	if (allowed(task)) {
 		unmute(task);
 		schedule(task);
@@ -187,6 +168,37 @@ void ibal__tasks_run_one(struct instance *instance)
 	}
 	if (--object->running == 0 && object->step == STEP_TASKS)
 		ibal__object_kick(object);
+}
+
+static void run_task(struct task *task, unsigned reasons)
+{
+	struct run run ON_EXIT(end_run) = { .task = task };
+	struct object *object = task->object;
+	struct slot *slot;
+	int err;
+
+	task->running = true;
+	object->running++;
+	object->instance->tasks_running++;
+	instance_unlock(object->instance);
+	test_hook(HOOK_TASK_TAKEN, object->handle);
+	err = gate_pin(object->handle, PIN_CALLBACK, &slot);
+	run.pinned = !err;
+	if (err == -ENOMEM)
+		atomic_fetch_or(&task->reasons, reasons);
+	else if (run.pinned || task->while_closing)
+		task->fn(task->arg, reasons);
+}
+
+void ibal__tasks_run_one(const struct list *queue)
+{
+	struct task *task = container_of(queue->next, struct task, queue);
+	/* Take the reasons before the run, so that one raised during it brings another. */
+	unsigned reasons = atomic_exchange(&task->reasons, 0);
+
+	dequeue(task);
+	if (reasons)
+		run_task(task, reasons);
 }
 
 void ibal__tasks_start(struct object *object)
@@ -220,6 +232,7 @@ void ibal_task_init(struct ibal_task *task, void *state, unsigned flags, ibal_ta
 		.fn = fn,
 		.arg = arg,
 		.while_closing = flags & IBAL_TASK_WHILE_CLOSING,
+		.slow = flags & TASK_SLOW,
 	};
 	list_init(&self->link);
 	list_init(&self->queue);
@@ -250,47 +263,24 @@ void ibal_task_set_timer(struct ibal_task *task, int delay_ms)
 	instance_unlock(instance);
 }
 
-static int make_room(struct watch_table *table, int fd)
-{
-	size_t size = 2 * ((size_t)fd + 1);
-	struct task **by_fd;
-
-	if ((size_t)fd < table->size)
-		return 0;
-	by_fd = realloc(table->by_fd, size * sizeof(struct task *));
-	if (!by_fd)
-		return -ENOMEM;
-	memset(by_fd + table->size, 0, (size - table->size) * sizeof(struct task *));
-	table->by_fd = by_fd;
-	table->size = size;
-	return 0;
-}
-
 /* A failure leaves the task's earlier watch in place. */
 static int begin(struct task *task, int fd, unsigned reasons)
 {
-	struct watch_table *table = &task->object->instance->watches;
+	struct instance *instance = task->object->instance;
 	const struct task next = {
 		.object = task->object,
 		.fd = fd,
-		.watch_id = ++table->last_id,
 		.watching = (uint8_t)reasons,
+		.watch.key = ++instance->last_watch,
 	};
 	int err = control(&next, EPOLL_CTL_ADD);
 
 	if (err)
 		return err;
-	err = make_room(table, fd);
-	if (err) {
-		control(&next, EPOLL_CTL_DEL);
-		return err;
-	}
 	end_watch(task);
 	task->fd = fd;
-	task->watch_id = next.watch_id;
 	task->watching = next.watching;
-	table->by_fd[fd] = task;
-	table->count++;
+	ibal__hash_add(&instance->watches, &task->watch, next.watch.key);
 	return 0;
 }
 

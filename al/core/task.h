@@ -6,6 +6,7 @@
 
 #include <ibal/class.h>
 
+#include "complib/hash.h"
 #include "complib/heap.h"
 #include "complib/list.h"
 
@@ -19,28 +20,23 @@ struct __attribute__((may_alias)) task {
 	void *arg;
 	_Atomic unsigned reasons; /* for its next run */
 	int fd;
-	uint32_t watch_id;
 	uint8_t watching; /* the reasons that fd is watched for */
 	bool muted;	  /* fd is left out of the poll until the task can run again */
-	bool while_closing, running;
+	bool while_closing, slow, running;
 	struct list link;  /* among its object's tasks, from its first use */
 	struct list queue; /* among those that are due */
 	struct heap_node timer;
-};
-
-/* An event names a descriptor and a watch, never a task, which might be gone by then. */
-struct watch_table {
-	struct task **by_fd;
-	size_t size, count;
-	uint32_t last_id;
+	/* An event names a watch by its number, and never a task, which might be gone by then. */
+	struct hash_node watch;
 };
 
 /* task.c: the mutex is held. */
 
 void ibal__task_set_timer(struct task *task, int delay_ms);
-void ibal__tasks_expire(struct instance *instance);
-/* Runs the first task that is due. It drops the mutex for a time. */
-void ibal__tasks_run_one(struct instance *instance);
+/* Fires the timers that had expired by the cutoff. */
+void ibal__tasks_expire(struct instance *instance, uint64_t cutoff);
+/* Runs the first task of a queue. It drops the mutex for a time. */
+void ibal__tasks_run_one(const struct list *queue);
 void ibal__tasks_start(struct object *object);
 /* Stops the tasks that the object's step does not allow. */
 void ibal__tasks_stop(struct object *object);

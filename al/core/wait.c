@@ -25,6 +25,8 @@ static int await(struct instance *instance, ibal_obj_t handle, int timeout_ms)
 	for (bool first = true;; first = false) {
 		struct object *object = ibal__object_find(instance, handle);
 
+		if (instance->phase == INSTANCE_INHERITED)
+			return ibal__fail_handle(handle);
 		if (!object)
 			return 0;
 		if (instance->phase != INSTANCE_OPEN) {
@@ -35,9 +37,9 @@ static int await(struct instance *instance, ibal_obj_t handle, int timeout_ms)
 			return time_out(object, timeout_ms);
 		object->awaited = true;
 		if (instance->thread_count)
-			ibal__instance_sleep(instance, &instance->gone, deadline);
+			ibal__instance_sleep(instance, deadline, handle, false);
 		else
-			ibal__dispatch_pass(instance, deadline);
+			ibal__dispatch_pass(instance, deadline, handle);
 	}
 }
 
@@ -50,28 +52,32 @@ static int check(struct object *object, const struct ibal_class *cls)
 	if (ibal__in_any_callback() || ibal__any_pin_here())
 		return ibal_set_error(
 			-EDEADLK,
-			"cannot wait for %s from a callback or under a pin: use ibal_destroy and on_destroyed",
+			"cannot wait for %s from a callback or under a pin: use ibal_destroy and on_destroyed (" CALLBACK_LEFT_OPEN
+			")",
 			ibal_obj_name(object_state(object)));
 	return 0;
+}
+
+/* It leaves the object's instance. */
+static int close_and_await(struct object *object, const struct ibal_class *cls, int timeout_ms)
+{
+	struct instance *instance ON_EXIT(instance_leave_at_exit) = object->instance;
+	int err = check(object, cls);
+
+	if (err)
+		return err;
+	if (object->step == STEP_LIVE)
+		ibal__object_close(object);
+	return await(instance, object->handle, timeout_ms);
 }
 
 static int destroy_and_wait(ibal_obj_t handle, const struct ibal_class *cls, int timeout_ms)
 {
 	struct object *object = ibal__object_enter(handle);
-	struct instance *instance;
-	int err;
 
 	if (!object)
 		return ibal__slot_outlived(handle) ? 0 : ibal__fail_handle(handle);
-	instance = object->instance;
-	err = check(object, cls);
-	if (!err) {
-		if (object->step == STEP_LIVE)
-			ibal__object_close(object);
-		err = await(instance, handle, timeout_ms);
-	}
-	ibal__instance_leave(instance);
-	return err;
+	return close_and_await(object, cls, timeout_ms);
 }
 
 int ibal_destroy_wait(ibal_obj_t obj, int timeout_ms)

@@ -1,28 +1,39 @@
-/* Telling the dispatcher that there is work. */
+/* Telling the dispatcher that there is work, and the sleep of the threads that wait for it. */
 #include "al/core/instance.h"
 #include "complib/clock.h"
 
-/* Its system calls can also wait for the end of this thread's pass, and often prove needless. */
+/* It is linked only while its thread sleeps, when no callback can unwind that stack. */
+struct sleeper {
+	pthread_cond_t woken;
+	struct list link;      /* among the followers */
+	struct hash_node node; /* among the waiters */
+};
+
+/* The poller's system calls can wait for the end of this thread's pass, and often prove needless.
+ */
 static bool poller_can_wait(const struct instance *instance)
 {
 	return !poller_is_heeded(instance) || (!instance->polling && ibal__in_pass_of(instance));
 }
 
-void ibal__dispatch_set_alarm(struct instance *instance)
+static uint64_t next_alarm(const struct instance *instance)
 {
+	const struct fencing *fencing = &instance->fencing;
+	const struct expiry *expiry = &instance->expiry;
 	uint64_t alarm = instance->timers.top ? instance->timers.top->key : NEVER;
 
-	if (instance->fence_retry && instance->fence_retry < alarm)
-		alarm = instance->fence_retry;
-	ibal__poller_set_alarm(&instance->poller, alarm);
+	if (alarm <= expiry->cutoff && expiry->wait_until && instance->tasks_running)
+		alarm = expiry->wait_until;
+	if (fencing->not_before && !list_empty(&fencing->waiting) && list_empty(&fencing->batch))
+		alarm = clock_earlier(alarm, fencing->not_before);
+	if (instance->lanes.slow && slow_work_is_at_its_limit(instance))
+		alarm = clock_earlier(alarm, instance->lanes.stuck_at);
+	return alarm;
 }
 
-void ibal__dispatch_wake(struct instance *instance)
+void ibal__dispatch_set_alarm(struct instance *instance)
 {
-	if (instance->followers)
-		pthread_cond_signal(&instance->turn);
-	else if (!poller_can_wait(instance))
-		ibal__poller_set_flag(&instance->poller, true);
+	ibal__poller_set_alarm(&instance->poller, next_alarm(instance));
 }
 
 void ibal__dispatch_retime(struct instance *instance)
@@ -31,32 +42,98 @@ void ibal__dispatch_retime(struct instance *instance)
 		ibal__dispatch_set_alarm(instance);
 }
 
-void ibal__dispatch_wake_all(struct instance *instance)
+bool ibal__dispatch_wake_follower(struct instance *instance)
 {
-	pthread_cond_broadcast(&instance->gone);
-	pthread_cond_broadcast(&instance->turn);
-	if (instance->polling)
+	struct list *first = list_pop(&instance->followers);
+
+	if (first)
+		pthread_cond_signal(&container_of(first, struct sleeper, link)->woken);
+	return first != NULL;
+}
+
+void ibal__dispatch_wake(struct instance *instance)
+{
+	if (!ibal__dispatch_wake_follower(instance) && !poller_can_wait(instance))
 		ibal__poller_set_flag(&instance->poller, true);
 }
 
-void ibal__instance_sleep(struct instance *instance, pthread_cond_t *cond, uint64_t deadline)
+void ibal__dispatch_wake_waiters(const struct object *object)
+{
+	struct instance *instance = object->instance;
+	bool ends_all = object == instance->root;
+	struct hash_node *node;
+
+	while ((node = hash_find(&instance->waiters, object->handle))) {
+		ibal__hash_remove(&instance->waiters, node);
+		pthread_cond_signal(&container_of(node, struct sleeper, node)->woken);
+	}
+	while (ends_all && ibal__dispatch_wake_follower(instance))
+		continue;
+	/* With no dispatcher thread, the leader may be a waiter. */
+	if (instance->polling && (ends_all || !instance->thread_count))
+		ibal__poller_set_flag(&instance->poller, true);
+}
+
+void ibal__instance_sleep(struct instance *instance, uint64_t deadline, ibal_obj_t awaited,
+			  bool follows)
 {
 	struct timespec until = clock_timespec(deadline);
+	pthread_condattr_t monotonic;
+	struct sleeper sleeper;
 
+	pthread_condattr_init(&monotonic);
+	pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+	pthread_cond_init(&sleeper.woken, &monotonic);
+	pthread_condattr_destroy(&monotonic);
+	list_init(&sleeper.link);
+	if (follows)
+		list_prepend(&instance->followers, &sleeper.link);
+	if (awaited)
+		ibal__hash_add(&instance->waiters, &sleeper.node, awaited);
 	if (deadline == NEVER)
-		pthread_cond_wait(cond, &instance->mutex);
+		pthread_cond_wait(&sleeper.woken, &instance->mutex);
 	else
-		pthread_cond_timedwait(cond, &instance->mutex, &until);
+		pthread_cond_timedwait(&sleeper.woken, &instance->mutex, &until);
+	if (awaited)
+		ibal__hash_remove(&instance->waiters, &sleeper.node);
+	list_remove(&sleeper.link);
+	pthread_cond_destroy(&sleeper.woken);
+}
+
+/* The lane that has hooks of this class, else an empty one, else the last. */
+static struct list *lane_for_hook(struct lanes *lanes, const struct ibal_class *cls)
+{
+	struct list *spare = &lanes->queues[LANES - 1];
+
+	for (size_t i = LANES; i-- > LANE_FIRST_HOOKS;) {
+		struct list *lane = &lanes->queues[i];
+
+		if (list_empty(lane))
+			spare = lane;
+		else if (container_of(lane->next, struct object, queue)->slot->cls == cls)
+			return lane;
+	}
+	return spare;
+}
+
+void ibal__object_enqueue(struct object *object)
+{
+	struct lanes *lanes = &object->instance->lanes;
+	bool slow = hook_is_next(object);
+
+	list_append(slow ? lane_for_hook(lanes, object->slot->cls) : &lanes->queues[LANE_READY],
+		    &object->queue);
+	lanes->hooks += slow;
+	lanes->slow += slow;
+	ibal__dispatch_wake(object->instance);
 }
 
 void ibal__object_kick(struct object *object)
 {
 	/* A busy object's thread looks again, under the mutex, before it leaves the object. */
-	if (object->step <= STEP_LIVE || object->step == STEP_DEAD || object->busy ||
-	    list_linked(&object->queue))
-		return;
-	list_append(&object->instance->ready, &object->queue);
-	ibal__dispatch_wake(object->instance);
+	if (object->step > STEP_LIVE && object->step != STEP_DEAD && !object->busy &&
+	    !list_linked(&object->queue))
+		ibal__object_enqueue(object);
 }
 
 COLD void ibal__wake(ibal_obj_t handle)

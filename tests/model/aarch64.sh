@@ -30,7 +30,7 @@ run_each() {
 	local name
 
 	need_tools
-	# Two tests refuse membarrier() with a seccomp filter, which qemu-user does not allow.
+	# Some tests refuse membarrier() with a seccomp filter, which qemu-user does not allow.
 	sed -nE 's/^TEST(_WITH_TIMEOUT)?\((\w+).*/\2/p' "${files[@]}" |
 		grep -v 'membarrier.*refused' >"$tmp/names"
 	while read -r name; do

@@ -1,16 +1,17 @@
 /*
  * The gate, on one slot through two generations. Each user makes any sequence of calls, with the
  * old handle or the new, and its plain stores wait in a buffer until an atomic update, a lock or
- * the dispatcher's membarrier() drains it. A lost wake-up is an invalid end state.
+ * the dispatcher's barrier drains it. A lost wake-up is an invalid end state.
  *
- * Stands for: aim_and_pin pin_fast pin_erase ibal__pin_slow ibal__unpin_slow on_thread_exit
+ * Stands for: pin_fast pin_record pin_erase ibal__pin_slow ibal__unpin_slow on_thread_exit
  * Stands for: ibal__counted_pin uncount slot_tryget slot_put ibal__slot_get_closing ibal__wake
- * Stands for: fence ibal__records_count pass_pins ibal__slot_begin_teardown ibal__slot_free
+ * Stands for: fence ibal__survey_read is_pinned ibal__slot_advance ibal__slot_begin_teardown
+ * Stands for: ibal__slot_free
  */
 #include "mistake.pml"
 
 #define NO_BARRIER		1  /* assertion: the dispatcher reads pins without membarrier() */
-#define LATE_BATCH		2  /* assertion: a barrier serves an object marked after it began */
+#define LATE_BATCH		2  /* end state: a barrier serves an object marked after it began */
 #define NO_SECOND_LOOK		3  /* assertion: a pin does not look again after its record */
 #define NO_LOOK_AFTER_COUNT	4  /* assertion: nor a counted pin after its count */
 #define RELAXED_ERASE		5  /* assertion: the erase may overtake the work under the pin */
@@ -22,6 +23,10 @@
 #define WAKE_OWN_HANDLE		11 /* end state: a stale counted pin wakes its own object */
 #define SILENT_PUT		12 /* end state: the last put wakes nobody */
 #define NO_EXIT_HOOK		13 /* end state: a thread exits with its pin */
+#define FENCELESS_PIN		14 /* assertion: with no barrier to come, a pin does not fence */
+#define FENCELESS_UNPIN		15 /* end state: nor does an unpin */
+#define COUNT_BEFORE_RECORDS	16 /* assertion: the dispatcher reads the count first */
+#define WORD_BEFORE_GATE	17 /* assertion: a pin gets in after a try-get has been refused */
 
 #ifndef USERS
 #define USERS 1
@@ -33,10 +38,11 @@ mtype = { LIVE, CLOSING, TEARDOWN, ENTRY, WORK };
 /* The slot. */
 byte generation = 1, refs, pins;
 mtype state = LIVE;
-bool counted;
+byte gate = 1; /* the generation that it is open to, or 0 */
+bool fenced;
 
 /* The object's place in the dispatcher's queues, and the mutex that guards it. */
-bool locked, unfenced, fencing, ready, busy;
+bool locked, unfenced, fencing, ready, busy, seen_pinned;
 
 byte entry[USERS];
 chan buffer[USERS] = [3] of { mtype, byte };
@@ -45,6 +51,7 @@ chan buffer[USERS] = [3] of { mtype, byte };
 byte granted_pins, granted_refs;
 
 #define IS_LIVE(h) (state == LIVE && (generation == h || mistake == NO_GENERATION))
+#define IS_OPEN(h) (gate == h || (gate && mistake == NO_GENERATION))
 #define DRAINED empty(buffer[me])
 
 inline wake(h) {
@@ -61,14 +68,15 @@ inline grant_pin() {
 }
 
 inline erase() {
-	closing = mistake == LOOK_BEFORE_ERASE && !IS_LIVE(held);
+	closing = mistake == LOOK_BEFORE_ERASE && !IS_OPEN(held);
 	buffer[me]!ENTRY, 0;
-	closing = (mistake == LOOK_BEFORE_ERASE -> closing : !IS_LIVE(held));
+	!fenced || mistake == FENCELESS_UNPIN || len(buffer[me]) == 0;
+	closing = (mistake == LOOK_BEFORE_ERASE -> closing : !IS_OPEN(held));
 	if
 	:: closing -> wake(held)
 	:: else
 	fi;
-	d_step { closing = false; held = 0 }
+	d_step { closing = false; in_entry = false; held = (nested -> held : 0) }
 }
 
 inline uncount() {
@@ -81,25 +89,28 @@ inline uncount() {
 	:: closing -> wake(held)
 	:: else
 	fi;
-	d_step { closing = false; held = 0; by_count = false }
+	d_step { closing = false; held = 0 }
 }
 
 inline pin_anew() {
 	if
-	/* A handle that was the last to be found live is recorded with no first look. */
-	:: atomic { last == handle || (IS_LIVE(handle) && !counted) -> held = handle; last = handle };
+	:: atomic { IS_OPEN(handle) -> held = handle; in_entry = true };
 	   buffer[me]!ENTRY, handle;
+	   !fenced || mistake == FENCELESS_PIN || len(buffer[me]) == 0;
 	   if
-	   :: atomic { IS_LIVE(handle) || mistake == NO_SECOND_LOOK -> grant_pin() }
+	   :: atomic {
+		IS_OPEN(handle) || mistake == NO_SECOND_LOOK ->
+		assert(state == LIVE || mistake == NO_SECOND_LOOK);
+		grant_pin()
+	      }
 	   :: else ->
-	      last = 0;
 	      if
-	      :: mistake == SILENT_FAILURE -> buffer[me]!ENTRY, 0; held = 0
+	      :: mistake == SILENT_FAILURE -> buffer[me]!ENTRY, 0; held = 0; in_entry = false
 	      :: else -> erase()
 	      fi
 	   fi
-	/* The entry may be taken by a pin on any other object. */
-	:: atomic { IS_LIVE(handle) -> held = handle; by_count = true };
+	/* The record may be full. */
+	:: atomic { IS_LIVE(handle) -> held = handle };
 	   atomic { DRAINED; pins++ };
 	   if
 	   :: atomic { IS_LIVE(handle) || mistake == NO_LOOK_AFTER_COUNT -> grant_pin() }
@@ -109,11 +120,12 @@ inline pin_anew() {
 	fi
 }
 
+/* The entry goes first, and may leave a counted pin behind. */
 inline unpin() {
 	d_step { nested--; granted_pins-- };
 	if
-	:: !nested && by_count -> uncount()
-	:: !nested && !by_count -> erase()
+	:: in_entry -> erase()
+	:: !in_entry && !nested -> uncount()
 	:: else
 	fi
 }
@@ -142,17 +154,18 @@ inline any_handle() {
 }
 
 proctype user(byte me) {
-	byte handle, last, held, nested, ref;
-	bool closing, by_count;
+	byte handle, held, nested, ref;
+	bool closing, in_entry;
 
 	do
 	:: atomic { !nested -> any_handle() };
 	   pin_anew();
 	   handle = 0
+	/* A further pin that is counted, as on a closing object. One in an entry is like a first. */
 	:: atomic {
-		nested == 1 -> any_handle();
+		nested == 1 && DRAINED -> any_handle();
 		if
-		:: handle == held || mistake == NEST_BY_SLOT -> grant_pin()
+		:: handle == held || mistake == NEST_BY_SLOT -> pins = pins + in_entry; grant_pin()
 		:: else
 		fi;
 		handle = 0
@@ -204,12 +217,13 @@ proctype destroyer() {
 	byte handle;
 
 	for (handle : 1 .. GENERATIONS) {
-		atomic {
-			generation == handle && state == LIVE && !locked ->
-			state = CLOSING;
-			ready = counted;
-			unfenced = !counted
-		}
+		atomic { generation == handle && state == LIVE && !locked -> locked = true };
+		if
+		:: mistake == WORD_BEFORE_GATE -> state = CLOSING
+		:: else
+		fi;
+		gate = 0;
+		atomic { state = CLOSING; unfenced = true; locked = false }
 	}
 }
 
@@ -217,23 +231,31 @@ inline membarrier() {
 	for (i : 0 .. USERS - 1) {
 		if
 		:: empty(buffer[i])
-		:: mistake == NO_BARRIER
+		:: fenced || mistake == NO_BARRIER
 		fi
 	};
 	i = 0
 }
 
-inline pass_pins() {
-	pinned = pins > 0;
+inline read_records(found) {
 	for (i : 0 .. USERS - 1) {
-		pinned = pinned || entry[i] == generation
+		found = found || entry[i] == generation
 	};
-	i = 0;
+	i = 0
+}
+
+inline pass_pins() {
+	pinned = mistake == COUNT_BEFORE_RECORDS && pins > 0;
+	if
+	:: seen_pinned -> read_records(pinned)
+	:: else
+	fi;
+	pinned = pinned || (mistake != COUNT_BEFORE_RECORDS && pins > 0);
 	if
 	:: atomic { pinned -> pinned = false }
 	:: else ->
 	   atomic { assert(granted_pins == 0); closed = true; locked = false }; /* on_closing */
-	   locked = true
+	   atomic { !locked -> locked = true }
 	fi
 }
 
@@ -244,21 +266,23 @@ proctype dispatcher() {
 	do
 	:: atomic { unfenced -> unfenced = false; fencing = true };
 	   membarrier();
-	   atomic { fencing = false; ready = true }
+	   atomic { !locked -> locked = true };
+	   read_records(seen_pinned);
+	   atomic { fencing = false; ready = true; locked = false }
 	/* A barrier for some other object. */
-	:: mistake == LATE_BATCH && state == LIVE && !counted ->
+	:: mistake == LATE_BATCH && state == LIVE && !fenced ->
 	   membarrier();
-	   atomic { ready = unfenced; unfenced = false }
-	:: atomic { ready -> ready = false; busy = true; locked = true };
+	   atomic { ready = unfenced; seen_pinned = unfenced; unfenced = false }
+	:: atomic { ready && !locked -> ready = false; busy = true; locked = true };
 	   if
 	   :: !closed -> pass_pins()
 	   :: else
 	   fi;
 	   if
 	   :: atomic { closed && refs == 0 -> assert(granted_pins + granted_refs == 0); state = TEARDOWN };
-	      atomic { closed = false; busy = false; locked = false };
+	      atomic { closed = false; seen_pinned = false; busy = false; locked = false };
 	      if
-	      :: atomic { generation < GENERATIONS -> generation++; state = LIVE }
+	      :: atomic { generation < GENERATIONS -> generation++; state = LIVE; gate = generation }
 	      :: else -> break
 	      fi
 	   :: else -> atomic { busy = false; locked = false }
@@ -272,8 +296,8 @@ init {
 	atomic {
 		read_mistake();
 		if
-		:: counted = true
-		:: counted = false
+		:: fenced = true
+		:: fenced = false
 		fi;
 		for (i : 0 .. USERS - 1) {
 			run memory(i);

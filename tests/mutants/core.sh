@@ -4,13 +4,13 @@
 . "${srcdir:?}/tests/mutants/mutant.sh"
 
 a_missing_barrier_is_caught() {
-	mutate al/core/pin_record.c 'if (alone)' 'if (true)'
+	mutate al/core/pin_record.c 'survey->disturbs && mode == PIN_ASYMMETRIC' 'false'
 	explorer_finds 'broken promise|data race' \
 		a_pin_holds_against_a_destroy_while_its_record_is_still_buffered
 }
 
 a_pin_that_does_not_look_again_is_caught() {
-	mutate al/core/gate.h 'if (likely(slot_has_tag(slot, entry->live)))' 'if (true)'
+	mutate al/core/gate.h 'atomic_load_explicit(&slot->gate, look) == gate_key(handle, mode)' 'true'
 	recompile al/core/pin.c al/core/pin_user.c
 	explorer_finds 'broken promise|data race' a_pin_holds_or_fails_against_a_destroy
 }
@@ -34,7 +34,8 @@ a_last_put_that_wakes_nobody_is_caught() {
 }
 
 a_gate_with_no_generation_check_is_caught() {
-	mutate al/core/slot.h 'word >> 32 == tag' '(word >> 32 & 15) == (tag & 15)'
+	mutate al/core/slot.h 'word >> 32 == (handle >> SLOT_INDEX_BITS << 4) + SLOT_LIVE' \
+		'(word >> 32 & 15) == SLOT_LIVE'
 	recompile al/core/pin.c al/core/pin_user.c al/core/ref.c
 	explorer_finds 'broken promise' a_stale_handle_never_reaches_the_next_object_in_its_slot
 	test_fails property random_calls_on_objects_give_what_the_model_says
@@ -56,13 +57,13 @@ a_parent_that_does_not_wait_for_what_it_owns_is_caught() {
 }
 
 an_object_that_two_dispatchers_advance_at_once_is_caught() {
-	mutate al/core/destroy.c 'object->busy = true;' ''
+	mutate al/core/destroy.c 'under_way->busy = true;' ''
 	explorer_finds 'broken promise|use after free|data race' \
 		a_diamond_destroyed_from_both_sides_goes_from_the_bottom_up
 }
 
 a_thread_that_exits_with_its_record_in_the_registry_is_caught() {
-	mutate al/core/pin_record.c 'list_remove(&ibal__pins.link);' ''
+	mutate al/core/pin_record.c 'list_remove(&self.listings[mode].link);' ';'
 	explorer_finds 'use after free|data race' a_close_outlasts_a_thread_that_exits_with_a_pin
 }
 

@@ -5,12 +5,10 @@
 
 # The gate keeps its test of the generation, so the dispatcher can take hold of a closing CQ.
 take_the_state_test_out_of_the_gate() {
-	mutate al/core/gate.h 'if (likely(pin_fast(entry, handle)))' '*slot = slot_of(handle);
-		if (*slot && entry->handle == PIN_FREE && slot_state(*slot, handle))
-			entry->last = handle, entry->slot = *slot, entry->live = slot_live_tag(handle);
-		if (pin_fast(entry, handle))'
-	mutate al/core/gate.h 'if (likely(slot_has_tag(slot, entry->live)))' \
-		'if (slot_state(slot, handle))'
+	mutate al/core/gate.h 'gate = load_acquire(&slot->gate);' \
+		'gate = slot_state(slot, handle) ? handle : 0;'
+	mutate al/core/gate.h 'atomic_load_explicit(&slot->gate, look) == gate_key(handle, mode)' \
+		'slot_state(slot, handle)'
 	mutate al/verbs/cq_poll.c '|| !gate_admit(handle))' '|| ibal_pin(handle, NULL))'
 	recompile al/core/task.c al/verbs/cq_deliver.c
 }

@@ -2,7 +2,7 @@
 # Puts a fault into a copy of the source, and requires that a named test then fails:
 #
 #	a_missing_barrier_is_caught() {
-#		mutate al/core/pin_record.c 'if (alone)' 'if (true)'
+#		mutate al/core/pin_record.c '? barrier() : 0' '? 0 : 0'
 #		explorer_finds 'broken promise' a_pin_holds_against_a_destroy
 #		test_fails unit on_closing_waits_for_the_pin_of_every_thread
 #	}

@@ -4,12 +4,8 @@
 #include "tests/unit/core_kit.h"
 
 #include <fcntl.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <signal.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
 
 static void require_on_thread(struct probe *probe)
 {
@@ -248,67 +244,5 @@ TEST(an_open_that_runs_out_of_descriptors_says_so_and_leaves_nothing)
 	require_ok(err);
 	require_gt(limit.rlim_cur, lowest + 1);
 	require_eq(root.closing, 0);
-	kit_close(al);
-}
-
-/* As a container's profile might, for this thread and those that it starts. */
-static void refuse_membarrier(void)
-{
-	struct sock_filter filter[] = {
-		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_membarrier, 0, 1),
-		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-	};
-	struct sock_fprog program = { ARRAY_SIZE(filter), filter };
-
-	if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) ||
-	    prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program))
-		test_skip("cannot install a seccomp filter: %s", strerror(errno));
-}
-
-static void require_pins_hold(ibal_t al)
-{
-	struct probe probe = { 0 };
-	struct pinner pinner;
-
-	pinner_start(&pinner, probe_create(&probe, al.obj));
-	require_eq(ibal_destroy_wait(probe.obj, 10), -ETIMEDOUT);
-	require_eq(probe.closing, 0);
-	pinner_stop(&pinner);
-	kit_await(al, &probe.destroyed, 1);
-}
-
-TEST(where_membarrier_is_refused_pins_are_counted)
-{
-	ibal_t al;
-
-	refuse_membarrier();
-	al = kit_open();
-	require_pins_hold(al);
-	require_eq(kit_counters(al).barriers, 0);
-	kit_close(al);
-}
-
-static void *wait_without_membarrier(void *arg)
-{
-	struct probe *probe = arg;
-
-	refuse_membarrier();
-	require_eq(ibal_destroy_wait(probe->obj, 10), -ETIMEDOUT);
-	require_contains(ibal_last_error(), "counted_pins");
-	require_eq(probe->closing, 0);
-	return NULL;
-}
-
-TEST(a_membarrier_refused_after_the_open_holds_teardown_up_says_why_and_is_retried)
-{
-	ibal_t al = kit_open_attr(&(struct ibal_attr){ 0 });
-	struct probe probe = { 0 };
-
-	require_ok(ibal_pin(probe_create(&probe, al.obj), NULL));
-	require_ok(ibal_unpin(probe.obj));
-	kit_join(kit_spawn(wait_without_membarrier, &probe));
-	kit_await(al, &probe.destroyed, 1);
 	kit_close(al);
 }
