@@ -45,7 +45,12 @@ leaked_memory_is_caught() {
 	caught memory 'bytes allocated'
 }
 
+a_teardown_that_falls_behind_is_caught() {
+	caught backlog 'teardown does not keep up' hot
+}
+
 memory_that_grows_until_the_close_is_caught() {
+	caught hoard 'memory grows without bound' hot
 	caught hoard 'memory grows without bound' reconnect
 }
 
@@ -66,6 +71,6 @@ a_hang_is_reported_with_the_tree_and_valid_json() {
 run_tests a_doubled_completion_is_caught a_lost_completion_is_caught \
 	completions_out_of_order_are_caught a_flipped_bit_is_caught an_early_on_destroyed_is_caught \
 	a_missing_on_destroyed_is_caught a_leaked_descriptor_is_caught leaked_memory_is_caught \
-	memory_that_grows_until_the_close_is_caught \
+	a_teardown_that_falls_behind_is_caught memory_that_grows_until_the_close_is_caught \
 	a_queue_that_stays_clogged_behind_a_silent_tail_is_caught \
 	a_hang_is_reported_with_the_tree_and_valid_json

@@ -94,6 +94,11 @@ static void check_memory(void)
 		     (heap - heap_before_round) >> 20);
 }
 
+bool growth_in_backlog(void)
+{
+	return samples_in_backlog;
+}
+
 void growth_sample(void)
 {
 	check_backlog();

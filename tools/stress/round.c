@@ -172,7 +172,7 @@ static void let_workers_run(uint64_t duration)
 	uint64_t end = ibal_now() + duration, enough = work_done() + LEAST_WORK;
 
 	while (!world.stopped &&
-	       (world.held_open ||
+	       (world.held_open || growth_in_backlog() ||
 		ibal_now() < end + (work_done() < enough ? LONGEST_OVERTIME : 0))) {
 		nap(2 * MILLISECOND);
 		growth_sample();

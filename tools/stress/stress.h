@@ -182,6 +182,8 @@ enum gauge {
 void growth_begin_round(void);
 /* Every few milliseconds while the workers run. */
 void growth_sample(void);
+/* If so the round must go on, until teardown has either caught up or failed to. */
+bool growth_in_backlog(void);
 /* The highest value that was sampled in that quarter of the run. */
 uint64_t growth_peak(unsigned quarter, enum gauge gauge);
 size_t heap_in_use(void);

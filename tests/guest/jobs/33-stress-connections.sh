@@ -3,7 +3,7 @@
 . "${srcdir:?}/tests/support/test.sh"
 . "$srcdir/tests/support/ping.sh"
 
-scenarios=connect-storm,reject,close-both,handshake,killed-peer,reconnect
+scenarios=connect-storm,reject,close-both,handshake,killed-peer,late,reconnect
 
 # on_one_host DEVICE ADDRESS [OPTION...]
 on_one_host() {
