@@ -65,6 +65,13 @@ a_digest_repeats_failures_and_counts_as_none() {
 	[ "$("$srcdir/tests/support/report" digest "$tmp")" = $'! | why\n! FAIL: c' ]
 }
 
+# No job has this name, so none would run even without the refusal.
+guest_jobs_are_refused_on_the_host() {
+	cd "$tmp"
+	"$srcdir/tests/run" guest no-such-job 2>"$tmp/out" && fail "it succeeded"
+	grep 'only inside the guest' "$tmp/out"
+}
+
 a_leak_fails_its_test() {
 	verdict returns 0 '^PASS: returns'
 	verdict leaks 1 '^FAIL: leaks'
@@ -82,6 +89,6 @@ tsan) run_tests a_data_race_fails_its_test ;;
 	run_tests a_test_passes_only_by_returning a_skip_gives_its_reason \
 		a_mistyped_name_is_an_error only_real_passes_are_counted \
 		a_suite_succeeds_only_if_something_passed_and_nothing_failed \
-		a_digest_repeats_failures_and_counts_as_none
+		a_digest_repeats_failures_and_counts_as_none guest_jobs_are_refused_on_the_host
 	;;
 esac
