@@ -38,6 +38,7 @@ a_disconnect_taken_for_the_end_of_the_stream_is_caught() {
 a_ring_that_is_trimmed_before_the_peer_has_paused_is_caught() {
 	mutate al/stream/memory.c 'if (protocol->in.ended)' 'trim_inbox(stream); if (false)'
 	test_fails contract a_peer_that_ignores_a_pause_loses_no_bytes_that_it_has_yet_to_announce
+	explorer_finds incoming a_write_that_meets_the_trimming_of_an_idle_stream_arrives_whole
 }
 
 a_paused_writer_that_writes_on_is_caught() {

@@ -22,6 +22,7 @@ static struct party {
 	unsigned connected, outstanding, finished, handlers;
 } parties[2];
 static size_t zero_copy_threshold;
+static uint32_t window = IBAL_STREAM_MIN_WINDOW;
 
 static bool is_accepted(int err)
 {
@@ -88,7 +89,7 @@ static struct ibal_stream_attr attr_of(struct party *party)
 					  .on_io = on_io,
 					  .on_reclaim = on_reclaim,
 					  .on_event = on_event,
-					  .window = IBAL_STREAM_MIN_WINDOW,
+					  .window = window,
 					  .zero_copy_threshold = zero_copy_threshold };
 }
 
@@ -103,7 +104,9 @@ static void set_up(unsigned threads)
 {
 	struct ibal_stream_attr attr;
 
-	zero_copy_threshold = explore_choose(2) ? IBAL_STREAM_MIN_WINDOW : IBAL_STREAM_ALWAYS_COPY;
+	zero_copy_threshold = window == IBAL_STREAM_MIN_WINDOW && explore_choose(2)
+				      ? window
+				      : IBAL_STREAM_ALWAYS_COPY;
 	attr = attr_of(&parties[0]);
 	fabric_open(threads, "soft", IBAL_CQ_DISPATCH);
 	fabric_listen(accept_stream);
@@ -154,6 +157,39 @@ SCENARIO(two_streams_that_have_spent_their_credits_both_finish, .preemptions = 0
 	finish();
 }
 
+/* An idle stream trims its rings after this long. */
+#define IDLE_MS 1000
+
+static unsigned rounds;
+
+static void pass_once_more(void)
+{
+	parties[1].received = 0;
+	read_on(&parties[1]);
+	write_all(&parties[0]);
+	rounds++;
+	explore_await(&parties[0].finished, rounds);
+	explore_await(&parties[1].finished, rounds);
+	require_eq(parties[1].received, TOTAL);
+}
+
+static void pass_as_it_goes_idle(void)
+{
+	explore_sleep(IDLE_MS);
+	pass_once_more();
+}
+
+SCENARIO(a_write_that_meets_the_trimming_of_an_idle_stream_arrives_whole, .only_random = true,
+	 .idle_ms = IDLE_MS)
+{
+	window = 8 * IBAL_STREAM_MIN_WINDOW;
+	set_up(2);
+	pass_once_more();
+	pass_once_more();
+	explore_race(pass_as_it_goes_idle);
+	finish();
+}
+
 static void process_first(void)
 {
 	int count = ibal_stream_process(parties[0].stream, 2);
@@ -176,7 +212,7 @@ SCENARIO(each_operation_comes_back_once_against_a_streams_destroy, .preemptions 
 	finish();
 }
 
-/* A writer that is cut off cannot know how much of a lent buffer the peer has fetched. */
+/* A writer that is cut off cannot know how much of an offered buffer the peer has fetched. */
 static bool broken_off;
 
 static void interfere(void)
