@@ -285,7 +285,7 @@ static int post_first_recvs(const struct stream *stream)
 {
 	const int err = ibal__stream_post_recvs(stream, 0, STREAM_RECVS);
 
-	if (!err || err == -ENODEV || err == -ESTALE || err == -ENOMEM)
+	if (!err || err == -ENODEV || err == -ESTALE)
 		return err;
 	return ibal_set_error(-EIO, "cannot create the stream: %s", ibal_last_error());
 }

@@ -7,6 +7,8 @@
 #include "al/stream/stream.h"
 
 #define CHAIN 16
+/* A longer chain would make the post allocate, and a failed post ends the stream. */
+#define RECV_CHAIN 32
 /* Send queue entries that DATA leaves to the other messages and to a fetch. */
 #define SEND_RESERVE 16
 
@@ -86,10 +88,10 @@ static void append_message(struct stream *stream, struct chain *chain,
 	wr->send_flags = stream->message_flags;
 }
 
-int ibal__stream_post_recvs(const struct stream *stream, uint64_t first, unsigned count)
+static int post_recv_chain(const struct stream *stream, uint64_t first, unsigned count)
 {
-	struct ibv_recv_wr wrs[STREAM_RECVS];
-	struct ibv_sge sges[STREAM_RECVS];
+	struct ibv_recv_wr wrs[RECV_CHAIN];
+	struct ibv_sge sges[RECV_CHAIN];
 
 	for (unsigned i = 0; i < count; i++) {
 		uint64_t slot = (first + i) % STREAM_RECVS;
@@ -99,7 +101,16 @@ int ibal__stream_post_recvs(const struct stream *stream, uint64_t first, unsigne
 		wrs[i] = (struct ibv_recv_wr){ slot, i + 1 < count ? &wrs[i + 1] : NULL, &sges[i],
 					       1 };
 	}
-	return count ? ibal_qp_post_recv(stream->qp, wrs) : 0;
+	return ibal_qp_post_recv(stream->qp, wrs);
+}
+
+int ibal__stream_post_recvs(const struct stream *stream, uint64_t first, unsigned count)
+{
+	int err = 0;
+
+	for (unsigned done = 0; done < count && !err; done += RECV_CHAIN)
+		err = post_recv_chain(stream, first + done, min_u32(count - done, RECV_CHAIN));
+	return err;
 }
 
 /* Receives go first: the messages promise the peer that they are there. Unlocks. */
