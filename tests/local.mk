@@ -53,6 +53,7 @@ include tests/iwarp/local.mk
 include tests/contract/local.mk
 include tests/host/local.mk
 include tests/sweep/local.mk
+include tests/unwind/local.mk
 include tests/races/local.mk
 include tests/stress/local.mk
 include tests/fuzz/local.mk

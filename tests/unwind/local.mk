@@ -1,0 +1,6 @@
+if HAVE_CHECK
+check_PROGRAMS += tests/unwind/unwind
+endif
+
+tests_unwind_unwind_SOURCES = tests/unwind/callbacks.cc
+tests_unwind_unwind_LDADD = $(support_archive) libibal.a $(test_libs)
