@@ -224,9 +224,19 @@ static void require_reported(void (*mistake)(const struct loop *loop), const cha
 	fclose(output);
 }
 
+/* ThreadSanitizer can miss two accesses that happen at the same instant. */
+static __attribute__((noinline, no_sanitize("thread"))) void
+await_unseen(const volatile uint8_t *byte)
+{
+	while (!*byte)
+		sched_yield();
+}
+
 static void touch_a_posted_buffer(const struct loop *loop)
 {
+	fill(loop->source, SIZE, 1);
 	post_write(loop);
+	await_unseen(loop->target);
 	loop->target[0] = 1;
 }
 
