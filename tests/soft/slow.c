@@ -8,7 +8,8 @@
 #define SLOW_US 1000
 #define SLOW_DEVICE "soft:slow=1000"
 
-static atomic_uint slow_calls;
+static atomic_uint slow_calls, calls_in_progress, overlapping_calls, handler_runs;
+static atomic_bool calls_await_the_handler;
 
 /* The linker sends the library's calls here: see local.mk. */
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
@@ -20,8 +21,17 @@ int __wrap_clock_nanosleep(clockid_t clock, int flags, const struct timespec *ti
 int __wrap_clock_nanosleep(clockid_t clock, int flags, const struct timespec *time,
 			   struct timespec *left)
 {
+	const struct timespec moment = { .tv_nsec = 50000 };
+	const unsigned runs = handler_runs;
+	int err;
+
 	slow_calls++;
-	return __real_clock_nanosleep(clock, flags, time, left);
+	overlapping_calls += calls_in_progress++ > 0;
+	while (calls_await_the_handler && handler_runs == runs && calls_in_progress == 1)
+		__real_clock_nanosleep(CLOCK_MONOTONIC, 0, &moment, NULL);
+	err = __real_clock_nanosleep(clock, flags, time, left);
+	calls_in_progress--;
+	return err;
 }
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 
@@ -68,4 +78,110 @@ TEST(no_call_is_slow_unasked)
 	rig_pair(rig, NULL);
 	rig_close(rig);
 	require_eq(slow_calls, 0);
+}
+
+#define CLOSING_QPS 50
+
+static size_t closing_qps(void)
+{
+	return test_slowdown() > 1 ? CLOSING_QPS / 5 : CLOSING_QPS;
+}
+
+/* A QP whose handler posts again, so that its CQ always has work. */
+struct busy {
+	struct end *end;
+	unsigned calls_at_last_run, most_calls_between;
+	atomic_bool stop, stopped;
+};
+
+static void post_empty_write(struct end *end)
+{
+	const struct ibv_send_wr wr = { .wr_id = end->sends.posted, .opcode = IBV_WR_RDMA_WRITE };
+
+	require_ok(end_post_send(end, &wr));
+}
+
+static void keep_busy(struct end *end, const struct ibv_wc *wc, int count)
+{
+	struct busy *busy = end->watch.user;
+	const unsigned calls = slow_calls;
+
+	require_eq(wc[count - 1].status, IBV_WC_SUCCESS);
+	busy->most_calls_between =
+		max_u32(busy->most_calls_between, calls - busy->calls_at_last_run);
+	busy->calls_at_last_run = calls;
+	handler_runs++;
+	if (busy->stop)
+		busy->stopped = true;
+	else
+		post_empty_write(end);
+}
+
+/* Returns the most slow calls that came between two runs of the busy CQ's handler. */
+static unsigned tear_down_beside_a_busy_cq(unsigned threads,
+					   void (*end_them)(struct queue *, struct end **))
+{
+	const struct ibal_qp_attr small = { .cap = { .max_send_wr = 1, .max_recv_wr = 1 } };
+	struct rig *rig = rig_open_device(SLOW_DEVICE, &(struct ibal_attr){ .threads = threads });
+	struct queue *queue = rig_cq(rig, NULL);
+	struct end *ends[CLOSING_QPS];
+	struct busy busy = { 0 };
+
+	rig->connects = false;
+	for (size_t i = 0; i < closing_qps(); i++) {
+		struct ibal_qp_attr attr = small;
+
+		attr.send_cq = queue->cq;
+		ends[i] = rig_qp(rig, &attr);
+		require_ok(end_recv(ends[i], 8));
+		if (i % 2)
+			rig_join(ends[i - 1], ends[i]);
+	}
+	busy.end = rig_pair(rig, NULL).a;
+	busy.end->watch.user = &busy;
+	busy.end->on_completion = keep_busy;
+	busy.calls_at_last_run = slow_calls;
+	post_empty_write(busy.end);
+	calls_await_the_handler = threads > 1;
+	end_them(queue, ends);
+	for (size_t i = 0; i < closing_qps(); i++)
+		await_destroyed(&ends[i]->watch);
+	calls_await_the_handler = false;
+	busy.stop = true;
+	while (!busy.stopped)
+		rig_step();
+	rig_close(rig);
+	return busy.most_calls_between;
+}
+
+static void destroy_each(struct queue *queue, struct end **ends)
+{
+	(void)queue;
+	for (size_t i = 0; i < closing_qps(); i++)
+		require_ok(ibal_destroy(ends[i]->qp.obj));
+}
+
+static void destroy_their_cq(struct queue *queue, struct end **ends)
+{
+	(void)ends;
+	require_ok(ibal_destroy(queue->cq.obj));
+}
+
+/* One step of a QP's teardown may make both of its calls: the modify, and the destroy. */
+TEST(a_busy_cq_is_served_between_the_slow_calls_that_tear_down_many_qps)
+{
+	require_le(tear_down_beside_a_busy_cq(0, destroy_each), 2);
+	require_le(tear_down_beside_a_busy_cq(0, destroy_their_cq), 2);
+}
+
+/*
+ * Here a slow call returns only once the handler has run during it, so one that blocks the handler
+ * hangs. The dispatcher gives the second thread a slow call too only if the first seems stuck,
+ * which takes a pause of the whole process.
+ */
+TEST(with_two_threads_a_busy_cq_is_served_during_each_slow_call)
+{
+	tear_down_beside_a_busy_cq(2, destroy_each);
+	tear_down_beside_a_busy_cq(2, destroy_their_cq);
+	require_lt(overlapping_calls, CLOSING_QPS / 10);
 }
