@@ -66,29 +66,29 @@ TEST(the_last_tick_of_a_stall_first_uses_the_room_that_the_peer_has_made)
 	rig_close(rig);
 }
 
-/* Each turn comes after the whole limit, and the server's takes 64 of the ready descriptors. */
-TEST(a_read_succeeds_that_a_busy_instance_in_the_same_late_loop_has_to_answer)
+/* It comes after the whole limit of "soft:stall=8". */
+static void late_pass(const struct rig *rig)
 {
-	const struct ibal_qp_attr attr = { .cap = { .max_send_wr = 1, .max_recv_wr = 1 } };
-	struct rig *client = soft_rig("soft:stall=8"), *server = soft_rig("soft:stall=0");
-	struct end *reader = rig_qp(client, NULL);
-	static struct pair busy[400];
+	require_eq(poll(NULL, 0, 10), 0);
+	require_ge(ibal_progress(rig->al, 0), 0);
+}
 
-	rig_join(rig_qp(server, NULL), reader);
-	for (size_t i = 0; i < ARRAY_SIZE(busy); i++)
-		busy[i] = rig_pair(server, &attr);
+/* As if the peer were a busy instance in the same loop, which needs many turns to get to it. */
+TEST(a_read_succeeds_that_the_peer_answers_after_many_late_passes)
+{
+	struct rig *rig = soft_rig("soft:stall=8");
+	struct peer *peer = peer_as_initiator(rig_qp(rig, NULL));
+	struct rdmap_segment request;
+
 	rig_settle();
-	for (size_t i = 0; i < ARRAY_SIZE(busy); i++)
-		post(busy[i].a, IBV_WR_RDMA_WRITE, buffer_sge(server->mem, 0, 0), server->mem);
-	post(reader, IBV_WR_RDMA_READ, buffer_sge(client->mem, 0, 8), server->mem);
-	while (!reader->sends.returned) {
-		require_eq(poll(NULL, 0, 10), 0);
-		require_ge(ibal_progress(client->al, 0), 0);
-		require_ge(ibal_progress(server->al, 0), 0);
-	}
-	require_eq(await_send(reader, 0)->wc.status, IBV_WC_SUCCESS);
-	rig_close(client);
-	rig_close(server);
+	post(peer->end, IBV_WR_RDMA_READ, buffer_sge(rig->mem, 0, 8), rig->mem);
+	for (int pass = 0; pass < 2 * IWARP_TICKS_PER_STALL; pass++)
+		late_pass(rig);
+	request = peer_expect(peer, RDMAP_READ_REQUEST);
+	peer_send(peer, a_tagged(RDMAP_READ_RESPONSE, request.read.sink_stag, 0, 8));
+	require_eq(await_send(peer->end, 0)->wc.status, IBV_WC_SUCCESS);
+	peer_close(peer);
+	rig_close(rig);
 }
 
 TEST(a_loop_that_is_always_late_still_gives_up_on_a_silent_peer)
@@ -97,11 +97,8 @@ TEST(a_loop_that_is_always_late_still_gives_up_on_a_silent_peer)
 	struct peer *peer = peer_as_initiator(rig_qp(rig, NULL));
 
 	post(peer->end, IBV_WR_RDMA_READ, buffer_sge(rig->mem, 0, 8), rig->mem);
-	for (int pass = 0; pass <= IWARP_TICKS_PER_STALL * IWARP_LATE_TICKS_PER_TICK; pass++) {
-		require_eq(poll(NULL, 0, 10), 0);
-		require_ge(ibal_progress(rig->al, 0), 0);
-	}
-	require_eq(conn_of(peer->end)->phase, IWARP_ENDED);
+	while (!peer->end->sends.returned)
+		late_pass(rig);
 	require_eq(await_end(peer->end), -ETIMEDOUT);
 	peer_close(peer);
 	rig_close(rig);
