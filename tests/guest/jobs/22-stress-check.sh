@@ -41,6 +41,7 @@ check_leads_from_a_dead_port_to_a_routable_gid() {
 
 check_names_a_low_limit_that_is_enforced() {
 	need setpriv util-linux
+	ulimit -l 8192
 	holds '.devices[0].limit_applies and (.advice | any(test("ulimit -l")))' \
 		setpriv --bounding-set -ipc_lock ./ibal-stress --check --device rxe0
 }
