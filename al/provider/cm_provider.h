@@ -77,7 +77,7 @@ struct cm_conn;
 struct cm_upcalls {
 	/*
 	 * The QP is in RTS and may be posted to. data is the peer's answer to a connect.
-	 * Completions may come before this: the layer holds them.
+	 * Completions may come before this: the layer keeps them back.
 	 */
 	void (*established)(struct cm_conn *cm, const union cm_address *local, const void *data,
 			    size_t length);

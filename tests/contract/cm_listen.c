@@ -270,7 +270,7 @@ TEST(a_listener_without_descriptors_rests_and_then_takes_the_peer)
 
 	need_that(rig, !test_mode_is("valgrind"), "a real limit on descriptors, not valgrind's");
 	caller = dial(callers, host, NULL);
-	/* The listener's instance does not run until the peer is at the door. */
+	/* The listener's instance does not run until the peer has connected. */
 	require_eq(poll(&(struct pollfd){ ibal_fd(rig->al), POLLIN, 0 }, 1, -1), 1);
 	require_eq(getrlimit(RLIMIT_NOFILE, &limit), 0);
 	none = (struct rlimit){ 3, limit.rlim_max };
