@@ -1,11 +1,13 @@
 # One line for each file: contract_sources += tests/contract/NAME.c
 contract_sources += tests/contract/common.c
+contract_sources += tests/contract/adopted_keys.c
 contract_sources += tests/contract/bad_input.c
 contract_sources += tests/contract/cq.c
 contract_sources += tests/contract/cq_poll.c
 contract_sources += tests/contract/device.c
 contract_sources += tests/contract/ending.c
 contract_sources += tests/contract/handles.c
+contract_sources += tests/contract/like_receives.c
 contract_sources += tests/contract/link.c
 contract_sources += tests/contract/memory.c
 contract_sources += tests/contract/observing.c
