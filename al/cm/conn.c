@@ -82,7 +82,7 @@ static bool is_hung_up(struct conn *conn)
 	return hung_up;
 }
 
-static void hang_up(struct qp_connection *hooks, int cause)
+static bool hang_up(struct qp_connection *hooks, int cause)
 {
 	struct conn *conn = container_of(hooks, struct conn, hooks);
 
@@ -93,6 +93,15 @@ static void hang_up(struct qp_connection *hooks, int cause)
 	ibal_task_defer(&conn->task);
 	ibal_obj_resume(conn->cm.object);
 	lock_release(&conn->lock);
+	return conn->cm.close_needs_qp;
+}
+
+static void heard_peer(struct qp_connection *hooks)
+{
+	struct conn *conn = container_of(hooks, struct conn, hooks);
+
+	if (conn->provider->heard_peer)
+		conn->provider->heard_peer(&conn->cm);
 }
 
 static void release(struct qp_connection *hooks)
@@ -173,11 +182,13 @@ static int transport_teardown(void *state)
 		conn->deadline = deadline_after(LINGER_MS);
 	}
 	force = deadline_expired(&conn->deadline);
-	if (!conn->provider->close(&conn->cm, force))
+	if (!conn->provider->close(&conn->cm, force)) {
+		ibal__qp_connection_closed(conn->qp);
 		return 0;
+	}
 	spent_ms = (ibal_now() - conn->closing_since) / NS_PER_MS;
 	return ibal_obj_wait(state, (int)min_size(spent_ms / 2 + 1, MOST_DELAY_MS),
-			     force ? "the kernel to give up its handshake"
+			     force ? "the kernel to give up its handshake or its close"
 				   : "the peer, or the kernel, to finish with it");
 }
 
@@ -231,7 +242,7 @@ int ibal__conn_new(struct qp *qp, struct conn **made)
 	conn->cm.qp = description.native;
 	conn->cm.port = description.port;
 	conn->cm.path = description.path;
-	conn->hooks = (struct qp_connection){ hang_up, release };
+	conn->hooks = (struct qp_connection){ hang_up, heard_peer, release };
 	conn->qp = qp;
 	conn->provider = provider;
 	*made = conn;

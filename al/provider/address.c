@@ -43,6 +43,16 @@ union cm_address ibal__address_of(const struct sockaddr *address)
 	return IN6_IS_ADDR_V4MAPPED(&copy.v6.sin6_addr) ? unmap(&copy.v6) : copy;
 }
 
+union cm_address ibal__address_of_gid(const struct ibv_gid_entry *gid)
+{
+	union cm_address address = { .v6 = { .sin6_family = AF_INET6 } };
+
+	memcpy(&address.v6.sin6_addr, gid->gid.raw, sizeof(gid->gid.raw));
+	if (IN6_IS_ADDR_LINKLOCAL(&address.v6.sin6_addr))
+		address.v6.sin6_scope_id = gid->ndev_ifindex;
+	return ibal__address_of(&address.any);
+}
+
 int ibal__address_import(const struct sockaddr *from, const char *what, union cm_address *to)
 {
 	if (!from)

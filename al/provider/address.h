@@ -2,6 +2,7 @@
 #ifndef AL_PROVIDER_ADDRESS_H
 #define AL_PROVIDER_ADDRESS_H
 
+#include <infiniband/verbs.h>
 #include <netinet/in.h>
 #include <stdbool.h>
 
@@ -33,6 +34,8 @@ bool ibal__address_is_wildcard(const union cm_address *address);
 
 /* An IPv4 address in IPv6 form becomes plain IPv4, and any other family AF_UNSPEC. */
 union cm_address ibal__address_of(const struct sockaddr *address);
+/* The same for the address that a RoCE GID stands for. */
+union cm_address ibal__address_of_gid(const struct ibv_gid_entry *gid);
 /* The same for a user's argument, which "what" names in the error text. */
 int ibal__address_import(const struct sockaddr *from, const char *what, union cm_address *to);
 void ibal__address_export(const union cm_address *from, struct sockaddr_storage *to);

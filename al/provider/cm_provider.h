@@ -91,7 +91,7 @@ struct cm_upcalls {
 	int (*modify_qp)(struct cm_conn *cm, const struct ibv_qp_attr *attr, int mask);
 };
 
-/* One QP's connection. The layer sets all but the last two fields before connect or accept. */
+/* One QP's connection. The layer sets all but the last three fields before connect or accept. */
 struct cm_conn {
 	const struct cm_upcalls *upcalls;
 	/*
@@ -110,6 +110,9 @@ struct cm_conn {
 	struct cm_data data; /* to send */
 	int timeout_ms;	     /* a hint, or negative: the layer enforces it by hang_up */
 	void *private;
+	/* hang_up may set it: the layer then keeps the QP out of the error state until the close.
+	 */
+	bool close_needs_qp;
 	/* For the provider: a task's memory must last until teardown, even if connect fails. */
 	struct ibal_task task;
 };
@@ -150,6 +153,8 @@ struct cm_provider {
 	 */
 	int (*connect)(struct cm_conn *conn);
 	int (*accept)(struct cm_conn *conn, struct cm_request *request);
+	/* Optional: data has arrived, and the provider has not called cm_established() yet. */
+	void (*heard_peer)(struct cm_conn *conn);
 	/*
 	 * Once, in any state, when the QP ends or is destroyed, also after cm_ended(), and
 	 * before the layer moves the QP to the error state. With a cause of 0, close in an orderly

@@ -84,10 +84,11 @@ struct adapter_upcalls {
 	void (*queued_cq_event)(struct adapter *adapter, struct ibv_cq *cq);
 	/*
 	 * -ENOENT if the event names a CQ, QP or SRQ that is not ours. IBV_EVENT_DEVICE_FATAL loses
-	 * the device.
+	 * the device, and says that it touches no more memory. A provider whose destroys fail on a
+	 * lost device must raise it, since QPs and MRs wait for it then.
 	 */
 	int (*async_event)(struct adapter *adapter, const struct ibv_async_event *event);
-	/* The device has gone. Repeats are harmless. */
+	/* The device is going, and may still be at work. Repeats are harmless. */
 	void (*lost)(struct adapter *adapter);
 };
 
@@ -135,6 +136,9 @@ struct provider {
 	/* -ENODATA for an empty place in the table. */
 	int (*query_gid)(struct adapter *adapter, uint8_t port, uint8_t index,
 			 struct ibv_gid_entry *entry);
+	/* Optional, and slow: another port that is active, with its device's name; or 0. */
+	uint8_t (*find_active_port)(struct adapter *adapter, uint8_t other_than,
+				    char name[IBAL_DEV_NAME_MAX]);
 
 	int (*alloc_pd)(struct adapter *adapter, struct ibv_pd **pd);
 	int (*dealloc_pd)(struct ibv_pd *pd);
@@ -203,6 +207,12 @@ static inline int adapter_async_event(struct adapter *adapter, const struct ibv_
 static inline void adapter_lost(struct adapter *adapter)
 {
 	adapter->upcalls->lost(adapter);
+}
+
+static inline void adapter_removed(struct adapter *adapter)
+{
+	adapter_async_event(adapter,
+			    &(struct ibv_async_event){ .event_type = IBV_EVENT_DEVICE_FATAL });
 }
 
 #endif

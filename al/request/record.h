@@ -14,6 +14,10 @@
 
 #include "complib/util.h"
 
+/* The last means nothing on an RC QP, and the kernel's own flag for an invalidation has its value.
+ */
+#define FLAGS_WITH_DATA (IBV_WC_WITH_IMM | IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK)
+
 #define WR_ID_KIND_BITS 2
 #define WR_ID_KIND_MASK 3U
 
@@ -58,8 +62,7 @@ static ALWAYS_INLINE void record_complete(struct record *record, const struct ib
 		result->opcode = wc->opcode;
 		result->vendor_err = 0;
 		result->byte_len = wc->byte_len;
-		result->imm_data =
-			wc->wc_flags & (IBV_WC_WITH_IMM | IBV_WC_WITH_INV) ? wc->imm_data : 0;
+		result->imm_data = wc->wc_flags & FLAGS_WITH_DATA ? wc->imm_data : 0;
 		result->src_qp = wc->src_qp;
 		result->wc_flags = wc->wc_flags;
 		result->pkey_index = wc->pkey_index;

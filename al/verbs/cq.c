@@ -73,8 +73,12 @@ static ALWAYS_INLINE bool has_results(const struct queue *queue)
 
 static ALWAYS_INLINE void list_if_ready(struct cq *cq, struct queue *queue)
 {
-	if (has_results(queue) && !list_linked(&queue->ready) && likely(!queue->paused))
+	if (!has_results(queue) || list_linked(&queue->ready))
+		return;
+	if (likely(!queue->paused))
 		list_append(&cq->ready, &queue->ready);
+	else
+		queue->ops->kept_back(queue);
 }
 
 /* After requests have finished. */

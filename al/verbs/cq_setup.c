@@ -25,6 +25,8 @@ static int resize(struct cq *cq, uint32_t size, bool spare)
 {
 	int err;
 
+	if (cq->dev->adapter.traits & ADAPTER_NO_RESIZE)
+		return -EOPNOTSUPP;
 	ibal__cq_suspend(cq);
 	err = dev_provider(cq->dev)->resize_cq(cq->native, native_size(cq->dev, size, spare));
 	ibal__cq_resume(cq);
@@ -48,8 +50,10 @@ static int grow(struct cq *cq, uint64_t needed)
 	}
 	if (ibal__dev_has_gone(dev, err))
 		return ibal__dev_check(dev);
+	if (err == -ENOMEM)
+		return ibal__dev_pinned(dev, err, "enlarge the CQ for another QP");
 	return ibal_set_error(
-		err == -ENOMEM ? err : -ENOSPC,
+		-ENOSPC,
 		"cannot create the QP: %s would need %ju entries and has %u, and %s cannot enlarge it (%s): use a larger CQ, or another",
 		ibal_obj_name(cq), (uintmax_t)needed, cq->size, dev_name(dev),
 		needed > limit ? "past its limit" : ibal__strerror(err));
@@ -200,7 +204,7 @@ static int create_native(struct cq *cq)
 					  &cq->native);
 	if (!err)
 		ibal__cq_start(cq);
-	return ibal__dev_result(dev, err, "create a CQ");
+	return ibal__dev_pinned(dev, err, "create a CQ");
 }
 
 int ibal_cq_create(ibal_dev_t dev, const struct ibal_cq_attr *attr, ibal_cq_t *cq)

@@ -1,10 +1,12 @@
 #include "al/verbs/dev.h"
 
 #include <stdlib.h>
+#include <sys/resource.h>
 
 #include "al/verbs/keys.h"
 
 #define MAX_MESSAGE (UINT32_C(1) << 31)
+#define REMOVAL_POLL_MS 50
 
 int ibal__dev_check(const struct dev *dev)
 {
@@ -120,6 +122,7 @@ static int on_async_event(struct adapter *adapter, const struct ibv_async_event 
 	case IBV_EVENT_WQ_FATAL:
 		return -ENOENT;
 	case IBV_EVENT_DEVICE_FATAL:
+		dev->removed = true;
 		lose_device(adapter);
 		return 0;
 	default:
@@ -156,6 +159,30 @@ int ibal__dev_result(struct dev *dev, int err, const char *action)
 			      ibal__strerror(err));
 }
 
+struct size_text ibal__size_text(uint64_t size)
+{
+	static const char *const units[] = { "bytes", "KiB", "MiB", "GiB" };
+	struct size_text out;
+	size_t unit = 0;
+
+	for (; size && size % 1024 == 0 && unit + 1 < ARRAY_SIZE(units); size /= 1024)
+		unit++;
+	snprintf(out.text, sizeof(out.text), "%ju %s", (uintmax_t)size, units[unit]);
+	return out;
+}
+
+int ibal__dev_pinned(struct dev *dev, int err, const char *action)
+{
+	struct rlimit limit;
+
+	if ((err != -ENOMEM && err != -EPERM) || (dev->adapter.info.features & IBAL_DEV_UNPINNED) ||
+	    getrlimit(RLIMIT_MEMLOCK, &limit) || limit.rlim_cur == RLIM_INFINITY)
+		return ibal__dev_result(dev, err, action);
+	return ibal_set_error(
+		err, "cannot %s on %s: the locked-memory limit is %s (raise it with ulimit -l)",
+		action, dev_name(dev), ibal__size_text(limit.rlim_cur).text);
+}
+
 int ibal__dev_destroyed(struct dev *dev, int err, const char *action)
 {
 	/* What a leftover object was made from stays busy until the device is closed. */
@@ -165,6 +192,13 @@ int ibal__dev_destroyed(struct dev *dev, int err, const char *action)
 		return ibal__dev_result(dev, err, action);
 	dev->littered = true;
 	return 0;
+}
+
+int ibal__dev_await_removal(const struct dev *dev, void *state)
+{
+	if (dev->removed)
+		return 0;
+	return ibal_obj_wait(state, REMOVAL_POLL_MS, DEV_REMOVAL_WAIT);
 }
 
 int ibal__dev_fit(const struct dev *dev, uint32_t *size, uint32_t fallback, int limit,

@@ -11,6 +11,8 @@
 #include "complib/hash.h"
 #include "complib/list.h"
 
+#define DEV_REMOVAL_WAIT "the kernel to finish removing the device"
+
 /* A CQ, QP or SRQ, as its device knows it. A CQ's state begins with this. */
 struct target {
 	struct hash_node node;
@@ -26,7 +28,8 @@ struct dev {
 	struct adapter adapter;
 	struct ibv_device_attr limits;
 	uint32_t max_message;
-	atomic_bool lost;
+	atomic_bool lost;     /* it takes no more work, but may still be doing what it has */
+	atomic_bool removed;  /* IBV_EVENT_DEVICE_FATAL has come, so it touches no memory */
 	atomic_bool littered; /* with native objects that it would not destroy once it was lost */
 
 	pthread_mutex_t lock; /* for the next two; no provider is called under it */
@@ -58,8 +61,22 @@ int ibal__dev_check(const struct dev *dev);
 bool ibal__dev_has_gone(struct dev *dev, int err);
 /* Turns a native call's result into ours: 0, or an error with the text "cannot <action> on ...". */
 int ibal__dev_result(struct dev *dev, int err, const char *action);
-/* The same for a native destroy, which counts as done if the device has gone. */
+/* The same for a call that pins memory. It names the locked-memory limit, if that may be why. */
+int ibal__dev_pinned(struct dev *dev, int err, const char *action);
+/* The same for a native destroy. If the device has gone it gives 0, and must not be repeated. */
 int ibal__dev_destroyed(struct dev *dev, int err, const char *action);
+/*
+ * For the teardown hook of a QP or MR whose native destroy has failed in that way, and through
+ * which the device can therefore still reach memory. 0 once it cannot, else what the hook is to
+ * return.
+ */
+int ibal__dev_await_removal(const struct dev *dev, void *state);
+
+/* "64 MiB", by value so that it can be an argument. */
+struct size_text {
+	char text[32];
+};
+struct size_text ibal__size_text(uint64_t size);
 
 /* Before the native object is made, with the state as its context. -ENODEV if it is too late. */
 int ibal__target_add(struct dev *dev, struct target *target, void *state,

@@ -8,6 +8,7 @@ lib_sources += al/verbs/keys.c
 lib_sources += al/verbs/mr.c
 lib_sources += al/verbs/object.c
 lib_sources += al/verbs/pd.c
+lib_sources += al/verbs/port.c
 lib_sources += al/verbs/post.c
 lib_sources += al/verbs/qp.c
 lib_sources += al/verbs/qp_addr.c

@@ -1,6 +1,4 @@
 /* Memory regions. */
-#include <sys/resource.h>
-
 #include "al/verbs/keys.h"
 #include "al/verbs/pd.h"
 
@@ -8,7 +6,6 @@
 	((unsigned)(IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | \
 		    IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_MW_BIND | IBV_ACCESS_ZERO_BASED |     \
 		    IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB | IBV_ACCESS_RELAXED_ORDERING))
-#define SIZE_TEXT 32
 #define NAME_SIZE 128
 
 struct mr {
@@ -17,6 +14,7 @@ struct mr {
 	size_t length;
 	uint32_t lkey, rkey;
 	bool adopted;
+	bool abandoned; /* a device that is being removed has refused to deregister it */
 
 	struct waiter waiter;
 	struct lock lock; /* keeps the MR in memory until its waking is over */
@@ -61,12 +59,18 @@ static int teardown(void *state)
 {
 	struct mr *mr = state;
 	struct dev *dev = mr->pd->dev;
-	int err = mr->native ? await_requests(mr) : 0;
+	int err;
 
-	if (err || !mr->native || mr->adopted)
-		return err;
-	return ibal__dev_destroyed(dev, dev_provider(dev)->dereg_mr(mr->native),
-				   "deregister the memory");
+	if (!mr->abandoned) {
+		err = mr->native ? await_requests(mr) : 0;
+		if (err || !mr->native || mr->adopted)
+			return err;
+		err = dev_provider(dev)->dereg_mr(mr->native);
+		if (!err || ibal__dev_destroyed(dev, err, "deregister the memory"))
+			return err;
+		mr->abandoned = true;
+	}
+	return ibal__dev_await_removal(dev, mr);
 }
 
 /* No rkey: dumps end up in logs, and it is all that a peer needs. */
@@ -84,17 +88,6 @@ static const struct ibal_class mr_class = {
 	.teardown = teardown,
 	.dump = dump,
 };
-
-static const char *size_text(char text[SIZE_TEXT], uint64_t size)
-{
-	static const char *const units[] = { "bytes", "KiB", "MiB", "GiB" };
-	size_t unit = 0;
-
-	for (; size && size % 1024 == 0 && unit + 1 < ARRAY_SIZE(units); size /= 1024)
-		unit++;
-	snprintf(text, SIZE_TEXT, "%ju %s", (uintmax_t)size, units[unit]);
-	return text;
-}
 
 static int check(const struct dev *dev, const struct ibal_mr_attr *attr)
 {
@@ -124,19 +117,10 @@ static int check(const struct dev *dev, const struct ibal_mr_attr *attr)
 
 static int explain(struct dev *dev, int err, size_t length)
 {
-	char asked[SIZE_TEXT], allowed[SIZE_TEXT], action[2 * SIZE_TEXT];
-	struct rlimit limit;
+	char action[sizeof("register ") + sizeof(struct size_text)];
 
-	size_text(asked, length);
-	if ((err == -ENOMEM || err == -EPERM) &&
-	    !(dev->adapter.info.features & IBAL_DEV_UNPINNED) &&
-	    !getrlimit(RLIMIT_MEMLOCK, &limit) && limit.rlim_cur != RLIM_INFINITY)
-		return ibal_set_error(
-			err,
-			"cannot register %s on %s: the locked-memory limit is %s (raise it with ulimit -l)",
-			asked, dev_name(dev), size_text(allowed, limit.rlim_cur));
-	snprintf(action, sizeof(action), "register %s", asked);
-	return ibal__dev_result(dev, err, action);
+	snprintf(action, sizeof(action), "register %s", ibal__size_text(length).text);
+	return ibal__dev_pinned(dev, err, action);
 }
 
 static int register_memory(struct mr *mr, const struct ibal_mr_attr *attr)

@@ -6,6 +6,7 @@
 #define DEFAULT_DEPTH 128
 #define DEFAULT_SGES 4
 #define DEFAULT_INLINE 64
+#define INLINE_STEP 16
 /* Without signal_every, this only breaks up long chains. */
 #define DEFAULT_SIGNAL_EVERY 32
 /* One probe for a waiter, and one more as the QP ends. */
@@ -63,6 +64,7 @@ static void release(void *state)
 	ibal__poster_free(&qp->sq.poster);
 	ibal__poster_free(&qp->rq.poster);
 	pthread_mutex_destroy(&qp->control);
+	pthread_mutex_destroy(&qp->source_mutex);
 }
 
 static int fill_counters(void *state, void *to)
@@ -152,6 +154,7 @@ static int qp_new(ibal_pd_t pd, const struct ibal_qp_attr *attr, struct qp **mad
 	qp->srq = states[3];
 	prepare_queue(qp, &qp->sq, states[1], attr);
 	prepare_queue(qp, &qp->rq, states[2], attr);
+	pthread_mutex_init(&qp->source_mutex, NULL);
 	ibal__qp_init_state(qp);
 	*made = qp;
 	return 0;
@@ -179,6 +182,8 @@ static int set_sizes(struct qp *qp, const struct ibv_qp_cap *cap)
 {
 	const struct dev *dev = qp->dev;
 	const int depth = dev->limits.max_qp_wr, sges = dev->limits.max_sge;
+	const int send_sges = dev->adapter.max_send_sge ? dev->adapter.max_send_sge : sges;
+	const int recv_sges = dev->adapter.max_recv_sge ? dev->adapter.max_recv_sge : sges;
 	struct poster *sends = &qp->sq.poster, *recvs = &qp->rq.poster;
 	int err;
 
@@ -186,14 +191,16 @@ static int set_sizes(struct qp *qp, const struct ibv_qp_cap *cap)
 	sends->max_sge = cap->max_send_sge;
 	err = ibal__dev_fit(dev, &sends->depth, DEFAULT_DEPTH, depth, "cap.max_send_wr");
 	if (!err)
-		err = ibal__dev_fit(dev, &sends->max_sge, DEFAULT_SGES, sges, "cap.max_send_sge");
+		err = ibal__dev_fit(dev, &sends->max_sge, DEFAULT_SGES, send_sges,
+				    "cap.max_send_sge");
 	if (err || qp->srq)
 		return err;
 	recvs->depth = cap->max_recv_wr;
 	recvs->max_sge = cap->max_recv_sge;
 	err = ibal__dev_fit(dev, &recvs->depth, DEFAULT_DEPTH, depth, "cap.max_recv_wr");
 	return err ? err
-		   : ibal__dev_fit(dev, &recvs->max_sge, DEFAULT_SGES, sges, "cap.max_recv_sge");
+		   : ibal__dev_fit(dev, &recvs->max_sge, DEFAULT_SGES, recv_sges,
+				   "cap.max_recv_sge");
 }
 
 static bool keeps_order(const struct qp *qp)
@@ -300,15 +307,20 @@ static int create_native(struct qp *qp, uint32_t max_inline)
 
 	join_thread_domain(qp);
 	err = try_native(qp, max_inline ? max_inline : DEFAULT_INLINE);
-	if (err == -EINVAL && !max_inline)
-		err = try_native(qp, 0);
+	while (err == -EINVAL && !max_inline && sends->max_inline)
+		err = try_native(qp, sends->max_inline - INLINE_STEP);
+	if (err == -EOPNOTSUPP)
+		return ibal_set_error(
+			err,
+			"%s has no reliable connected (RC) QPs, which are the only kind that this library makes",
+			dev_name(qp->dev));
 	if (err == -EINVAL)
 		return ibal_set_error(
 			err,
 			"%s refuses a QP of %u sends, %u SGEs and %u inline bytes: ask for less",
 			dev_name(qp->dev), sends->depth, sends->max_sge, sends->max_inline);
 	if (err)
-		return ibal__dev_result(qp->dev, err, "create a QP");
+		return ibal__dev_pinned(qp->dev, err, "create a QP");
 	qp->sq.poster.native = qp->rq.poster.native = qp->native;
 	qp->sq.qp_num = qp->rq.qp_num = qp->native->qp_num;
 	if (qp->srq) {

@@ -34,6 +34,14 @@ struct qp_data {
 	uint8_t bytes[QP_PRIVATE_DATA_MAX];
 };
 
+/* What the QP's address says of its port, which can change between the swap and the link. */
+struct qp_source {
+	struct ibv_gid_entry gid;
+	enum ibv_mtu mtu;
+	uint16_t lid;
+	bool chosen;
+};
+
 struct qp {
 	struct queue sq, rq;
 
@@ -50,13 +58,19 @@ struct qp {
 	struct ibal_task task;
 	int reap_delay_ms; /* the task's own */
 
+	pthread_mutex_t source_mutex;
+	struct qp_source source;
+
 	/* Held while the native QP changes state. */
 	pthread_mutex_t control;
 	struct qp_connection *connection;
 	atomic_bool refuses_writes;	 /* it lacks IBV_ACCESS_REMOTE_WRITE */
 	uint64_t looked_at, flushing_ns; /* both 0 until the device has stopped the QP */
 	unsigned stop_failures;
+	bool abandoned; /* a device that is being removed has refused to destroy the native */
 	atomic_bool last_wqe;
+	atomic_bool heard_peer;	  /* data has arrived during the handshake */
+	atomic_bool awaits_close; /* the error state would reset a connection that is closing */
 
 	/* An innermost lock, since anything can end a QP. */
 	struct lock state_lock;

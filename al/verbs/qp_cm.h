@@ -15,9 +15,12 @@ struct qp_connection {
 	/*
 	 * Called once, with the first cause, before the QP is moved to the error state: when the QP
 	 * has ended, or is closing. It runs under the QP's control mutex, so of the
-	 * calls below it may make only ibal__qp_end() and ibal__qp_connected().
+	 * calls below it may make only ibal__qp_end() and ibal__qp_connected(). If it returns true,
+	 * the QP stays out of the error state until ibal__qp_connection_closed().
 	 */
-	void (*hang_up)(struct qp_connection *connection, int cause);
+	bool (*hang_up)(struct qp_connection *connection, int cause);
+	/* Data has arrived during the handshake. It runs under the same mutex, before hang_up. */
+	void (*heard_peer)(struct qp_connection *connection);
 	/* Called once, just before the QP's on_destroyed. It may be NULL. */
 	void (*release)(struct qp_connection *connection);
 };
@@ -48,7 +51,7 @@ struct qp_connection *ibal__qp_connection(struct qp *qp);
 int ibal__qp_modify_native(struct qp *qp, const struct ibv_qp_attr *attr, int mask);
 
 /*
- * These two only take note and defer the work, so they are safe under any lock. They copy up to
+ * These three only take note and defer the work, so they are safe under any lock. They copy up to
  * QP_PRIVATE_DATA_MAX bytes of data, which may be NULL.
  */
 
@@ -77,6 +80,7 @@ struct qp_end {
 };
 
 void ibal__qp_end(struct qp *qp, const struct qp_end *end);
+void ibal__qp_connection_closed(struct qp *qp);
 
 /*
  * Ends the QP with status 0 unless it has ended, hangs up, and starts to stop it at once. It takes

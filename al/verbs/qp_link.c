@@ -1,62 +1,15 @@
 /* Joining two QPs that have swapped addresses. */
-#include <netinet/in.h>
-#include <string.h>
-
+#include "al/verbs/port.h"
 #include "al/verbs/qp.h"
 #include "al/verbs/qp_addr.h"
 
 #define HOP_LIMIT 64
-#define BEST_GID 3
 
 struct local_end {
 	struct qp_address address;
 	uint8_t gid_index;
 	bool needs_grh;
 };
-
-/* Most fabrics route RoCE v2 over IPv4, and none routes a link-local address. */
-static int merit_of(const struct ibv_gid_entry *entry)
-{
-	struct in6_addr address;
-
-	memcpy(&address, entry->gid.raw, sizeof(address));
-	if (entry->gid_type == IBV_GID_TYPE_IB)
-		return BEST_GID;
-	if (entry->gid_type != IBV_GID_TYPE_ROCE_V2)
-		return 0;
-	if (IN6_IS_ADDR_V4MAPPED(&address))
-		return BEST_GID;
-	return IN6_IS_ADDR_LINKLOCAL(&address) ? 1 : 2;
-}
-
-static int choose_gid(struct qp *qp, int table_size, uint8_t *index, struct ibv_gid_entry *chosen)
-{
-	const bool named = qp->path.set & IBAL_PATH_GID_INDEX;
-	const int last = named ? qp->path.gid_index : UINT8_MAX;
-	struct dev *dev = qp->dev;
-	int best = -1;
-
-	for (int i = qp->path.gid_index; i <= last && i < table_size && best < BEST_GID; i++) {
-		struct ibv_gid_entry entry;
-		int err = dev_provider(dev)->query_gid(&dev->adapter, qp->port, (uint8_t)i, &entry);
-
-		if (err && err != -ENODATA)
-			return ibal__dev_result(dev, err, "read the GID table");
-		if (!err && merit_of(&entry) > best) {
-			best = merit_of(&entry);
-			*index = (uint8_t)i;
-			*chosen = entry;
-		}
-	}
-	if (best >= 0)
-		return 0;
-	if (named)
-		return ibal_set_error(-EADDRNOTAVAIL,
-				      "port %u of %s has no GID at index %u: see ibv_devinfo -v",
-				      qp->port, dev_name(dev), qp->path.gid_index);
-	return ibal_set_error(-EADDRNOTAVAIL, "port %u of %s has no GID: give it an IP address",
-			      qp->port, dev_name(dev));
-}
 
 static enum fabric fabric_of(const struct dev *dev, const struct ibv_gid_entry *gid)
 {
@@ -67,33 +20,76 @@ static enum fabric fabric_of(const struct dev *dev, const struct ibv_gid_entry *
 	return gid->gid_type == IBV_GID_TYPE_ROCE_V2 ? FABRIC_ROCE_V2 : FABRIC_ROCE_V1;
 }
 
-static int describe(struct qp *qp, struct local_end *local)
+static int check_source(struct qp *qp, const struct port *port)
 {
-	struct ibv_gid_entry gid = { .gid_type = 0 };
-	struct ibv_port_attr port;
+	struct qp_source *source = &qp->source;
+
+	if (source->lid != port->attr.lid || source->mtu > port->attr.active_mtu)
+		return ibal_set_error(
+			-EADDRNOTAVAIL,
+			"port %u of %s has changed its LID or MTU since the QP gave them out: swap addresses again",
+			qp->port, dev_name(qp->dev));
+	return ibal__port_find_gid(port, &qp->path, &source->gid);
+}
+
+static int choose_source(struct qp *qp, const struct port *port)
+{
+	struct qp_source source = {
+		.lid = port->attr.lid,
+		.mtu = qp->path.mtu < port->attr.active_mtu ? qp->path.mtu : port->attr.active_mtu,
+		.chosen = true,
+	};
+	const int err = ibal__port_choose_gid(port, &qp->path, &source.gid);
+
+	if (!err)
+		qp->source = source;
+	return err;
+}
+
+/* The peer may have been told of the source, so only a caller who will tell it again may change it.
+ */
+static int keep_source(struct qp *qp, const struct port *port, bool may_change,
+		       struct qp_source *source)
+{
+	int err;
+
+	pthread_mutex_lock(&qp->source_mutex);
+	err = qp->source.chosen ? check_source(qp, port) : 0;
+	if (!qp->source.chosen || (err == -EADDRNOTAVAIL && may_change))
+		err = choose_source(qp, port);
+	*source = qp->source;
+	pthread_mutex_unlock(&qp->source_mutex);
+	return err;
+}
+
+static int describe(struct qp *qp, bool may_change, struct local_end *local)
+{
+	struct qp_source source;
+	struct port port;
 	int err = ibal__dev_check(qp->dev);
 
 	if (!err && !(qp->dev->adapter.info.features & IBAL_DEV_LINK))
 		return ibal_set_error(-EOPNOTSUPP, "%s cannot link QPs: use ibal_qp_connect",
 				      dev_name(qp->dev));
 	if (!err)
-		err = ibal__dev_query_port(qp->dev, qp->port, &port);
+		err = ibal__port_query(&port, qp->dev, qp->port);
 	if (!err)
-		err = choose_gid(qp, port.gid_tbl_len, &local->gid_index, &gid);
+		err = keep_source(qp, &port, may_change, &source);
 	if (err)
 		return err;
-	local->needs_grh =
-		port.link_layer == IBV_LINK_LAYER_ETHERNET || (port.flags & IBV_QPF_GRH_REQUIRED);
+	local->gid_index = (uint8_t)source.gid.gid_index;
+	local->needs_grh = port.attr.link_layer == IBV_LINK_LAYER_ETHERNET ||
+			   (port.attr.flags & IBV_QPF_GRH_REQUIRED);
 	local->address = (struct qp_address){
-		.fabric = fabric_of(qp->dev, &gid),
+		.fabric = fabric_of(qp->dev, &source.gid),
 		.qp_num = qp->sq.qp_num,
 		/* Far from that of any earlier QP of this number, whose packets may be about. */
 		.psn = (uint32_t)hash_mix(qp->sq.handle ^ (uintptr_t)qp) & QP_24_BITS,
-		.lid = port.lid,
-		.mtu = qp->path.mtu < port.active_mtu ? qp->path.mtu : port.active_mtu,
+		.lid = source.lid,
+		.mtu = source.mtu,
 		.responder_resources = qp->path.responder_resources,
 		.takes_writes = !qp->refuses_writes,
-		.gid = gid.gid,
+		.gid = source.gid.gid,
 	};
 	return 0;
 }
@@ -101,7 +97,7 @@ static int describe(struct qp *qp, struct local_end *local)
 static int fill_addr(void *state, void *to)
 {
 	struct local_end local = { .gid_index = 0 };
-	int err = describe(state, &local);
+	int err = describe(state, true, &local);
 
 	if (!err)
 		ibal__qp_addr_write(&local.address, to);
@@ -157,7 +153,7 @@ static int link_to(struct qp *qp, const struct ibal_qp_addr *addr)
 	struct local_end local = { .gid_index = 0 };
 	struct qp_address peer;
 	struct qp_link link;
-	int err = describe(qp, &local);
+	int err = describe(qp, false, &local);
 
 	if (!err)
 		err = ibal__qp_check_fresh(qp);

@@ -1,8 +1,26 @@
 /* The limits and defaults of a QP's port and path. */
 #include "al/verbs/qp.h"
 
-#define KNOWN_FIELDS (((uint32_t)IBAL_PATH_MTU << 1) - 1)
+#define KNOWN_FIELDS (((uint32_t)IBAL_PATH_PKEY_INDEX << 1) - 1)
 #define DEFAULT_READ_DEPTH 16
+
+/* iWARP has no partitions, and ignores the field as it does the retries. */
+static int set_partition(struct qp *qp)
+{
+	struct ibv_port_attr port;
+	int err;
+
+	if (!(qp->path.set & IBAL_PATH_PKEY_INDEX) ||
+	    qp->dev->adapter.info.transport == IBV_TRANSPORT_IWARP)
+		qp->path.pkey_index = 0;
+	if (!qp->path.pkey_index)
+		return 0;
+	err = ibal__dev_query_port(qp->dev, qp->port, &port);
+	if (err || qp->path.pkey_index < port.pkey_tbl_len)
+		return err;
+	return ibal_set_error(-EINVAL, "path.pkey_index is %u, and port %u of %s has %u P_Keys",
+			      qp->path.pkey_index, qp->port, dev_name(qp->dev), port.pkey_tbl_len);
+}
 
 int ibal__qp_set_path(struct qp *qp, uint8_t port, const struct ibal_path *path)
 {
@@ -25,6 +43,7 @@ int ibal__qp_set_path(struct qp *qp, uint8_t port, const struct ibal_path *path)
 		{ "responder_resources", &own->responder_resources, IBAL_PATH_RESPONDER_RESOURCES,
 		  DEFAULT_READ_DEPTH, limits->max_qp_rd_atom },
 	};
+	int err;
 
 	*own = *path;
 	if (own->set & ~KNOWN_FIELDS)
@@ -46,5 +65,6 @@ int ibal__qp_set_path(struct qp *qp, uint8_t port, const struct ibal_path *path)
 		return ibal_set_error(-EINVAL, "path.mtu is %d, which is no enum ibv_mtu",
 				      (int)own->mtu);
 	qp->port = port ? port : 1;
-	return ibal__dev_check_port(qp->dev, qp->port);
+	err = ibal__dev_check_port(qp->dev, qp->port);
+	return err ? err : set_partition(qp);
 }

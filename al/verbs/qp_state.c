@@ -20,6 +20,7 @@
 /* No more counts between two looks: if the whole machine was paused, so was the device. */
 #define LONGEST_GAP_NS (2 * NS_PER_MS * MOST_DELAY_MS)
 #define NO_TIMER (-1)
+#define ENDLESS_RETRIES 7
 
 #define TO(state) (1U << (state))
 
@@ -136,6 +137,13 @@ static void end_by_user(struct qp *qp)
 	ibal__qp_end(qp, &(struct qp_end){ .source = QP_END_USER });
 }
 
+/* Data proves that the peer is ready, even if the last message of its handshake was lost. */
+static void hear_peer(struct qp *qp)
+{
+	if (state_of(qp) == QP_CONNECTING && !atomic_exchange(&qp->heard_peer, true))
+		ibal_task_defer(&qp->task);
+}
+
 void ibal__qp_async_event(void *state, enum ibv_event_type type)
 {
 	struct qp_end end = { .source = QP_END_REPORT, .status = -EIO };
@@ -152,6 +160,9 @@ void ibal__qp_async_event(void *state, enum ibv_event_type type)
 		ibal_task_defer(&qp->task);
 		ibal_obj_resume(qp);
 		return;
+	case IBV_EVENT_COMM_EST:
+		hear_peer(qp);
+		break;
 	case IBV_EVENT_QP_FATAL:
 		end.wc_status = IBV_WC_FATAL_ERR;
 		break;
@@ -231,8 +242,12 @@ static int hang_up(struct qp *qp, bool closed)
 		ibal__post_finish(&qp->sq);
 		ibal__post_finish(&qp->rq);
 	}
-	if (qp->connection)
-		qp->connection->hang_up(qp->connection, qp->end.status);
+	if (!qp->connection)
+		return NO_TIMER;
+	/* Set first, since the close can be over before the call has returned. */
+	qp->awaits_close = true;
+	if (!qp->connection->hang_up(qp->connection, qp->end.status))
+		qp->awaits_close = false;
 	return NO_TIMER;
 }
 
@@ -240,17 +255,23 @@ static int stop(struct qp *qp, bool closed)
 {
 	static const struct ibv_qp_attr attr = { .qp_state = IBV_QPS_ERR };
 
+	if (qp->awaits_close && !closed)
+		return NO_TIMER;
 	/* A QP that never left INIT has received nothing, so its teardown needs no flush. */
 	if (!closed || (qp->ended_in != QP_INIT && (qp->srq || device_has_requests(qp)))) {
 		const int err = dev_provider(qp->dev)->modify_qp(qp->native, &attr, IBV_QP_STATE);
+		const bool gone = ibal__dev_has_gone(qp->dev, err);
 
 		/*
-		 * Without looked_at the device's time is up at once: one that has gone flushes
-		 * nothing and touches nothing, and in a teardown the destroy will do as well.
+		 * Without looked_at the device's time is up at once: one that has been removed
+		 * flushes nothing and touches nothing, and in a teardown the destroy will do as
+		 * well.
 		 */
 		if (!err)
 			qp->looked_at = clock_now();
-		else if (!ibal__dev_has_gone(qp->dev, err) && !closed)
+		else if (gone && !qp->dev->removed)
+			return MOST_DELAY_MS;
+		else if (!gone && !closed)
 			return 1 << min_u32(qp->stop_failures++, 10);
 	}
 	lock_and_move(qp, QP_FLUSHING);
@@ -358,6 +379,8 @@ static void run(void *arg, unsigned reasons)
 	pthread_mutex_lock(&qp->control);
 	if (state_of(qp) >= QP_ENDING)
 		ibal_task_set_timer(&qp->task, advance(qp, QP_ENDED, false));
+	else if (state_of(qp) == QP_CONNECTING && qp->heard_peer)
+		qp->connection->heard_peer(qp->connection);
 	else
 		push_silent_sends(qp, reasons);
 	failures = state_of(qp) == QP_STOPPING ? qp->stop_failures : 0;
@@ -387,7 +410,7 @@ void ibal__qp_closing(struct qp *qp)
 	pthread_mutex_unlock(&qp->control);
 }
 
-static int destroy_native(struct qp *qp)
+static int call_destroy(const struct qp *qp)
 {
 	struct cq *first = qp->sq.cq < qp->rq.cq ? qp->sq.cq : qp->rq.cq;
 	struct cq *second = first == qp->sq.cq ? qp->rq.cq : qp->sq.cq;
@@ -400,7 +423,17 @@ static int destroy_native(struct qp *qp)
 	if (second != first)
 		ibal__cq_resume(second);
 	ibal__cq_resume(first);
-	err = ibal__dev_destroyed(qp->dev, err, "destroy the QP");
+	return err;
+}
+
+static int destroy_native(struct qp *qp)
+{
+	int err = qp->abandoned ? 0 : call_destroy(qp);
+
+	if (err && !ibal__dev_destroyed(qp->dev, err, "destroy the QP"))
+		qp->abandoned = true;
+	if (qp->abandoned)
+		err = ibal__dev_await_removal(qp->dev, qp);
 	if (!err) {
 		reap(qp);
 		lock_and_move(qp, QP_DESTROYED);
@@ -419,6 +452,8 @@ int ibal__qp_destroy_native(struct qp *qp)
 	delay_ms = advance(qp, QP_DESTROYING, true);
 	if (state_of(qp) == QP_DESTROYING)
 		err = destroy_native(qp);
+	else if (state_of(qp) == QP_STOPPING)
+		err = ibal_obj_wait(qp, delay_ms, DEV_REMOVAL_WAIT);
 	else if (state_of(qp) != QP_DESTROYED)
 		err = ibal_obj_wait(qp, delay_ms, "the device to flush its requests");
 	pthread_mutex_unlock(&qp->control);
@@ -437,6 +472,11 @@ static void run_soon(struct queue *queue)
 	ibal_task_defer(&qp_of(queue)->task);
 }
 
+static void on_kept_back(struct queue *queue)
+{
+	hear_peer(qp_of(queue));
+}
+
 static void on_room(struct waiter *waiter)
 {
 	ibal__qp_raise(qp_of(container_of(waiter, struct queue, room)), QP_EVENT_WRITABLE);
@@ -452,6 +492,7 @@ void ibal__qp_init_state(struct qp *qp)
 	static const struct queue_ops ops = {
 		.failed = on_failure,
 		.stalled = run_soon,
+		.kept_back = on_kept_back,
 		.deliver_event = ibal__qp_deliver_event,
 	};
 
@@ -468,8 +509,13 @@ void ibal__qp_init_state(struct qp *qp)
 /* Under the control mutex, or before the QP has a handle. */
 static int modify_native(struct qp *qp, const struct ibv_qp_attr *attr, int mask)
 {
-	const int err = dev_provider(qp->dev)->modify_qp(qp->native, attr, mask);
+	struct ibv_qp_attr bounded = *attr;
+	int err;
 
+	if ((qp->dev->adapter.traits & ADAPTER_ENDLESS_RETRIES) && (mask & IBV_QP_RETRY_CNT) &&
+	    attr->retry_cnt == ENDLESS_RETRIES)
+		bounded.retry_cnt--;
+	err = dev_provider(qp->dev)->modify_qp(qp->native, &bounded, mask);
 	if (!err && (mask & IBV_QP_MAX_QP_RD_ATOMIC))
 		ibal__poster_allow_reads(&qp->sq.poster, attr->max_rd_atomic);
 	if (!err && (mask & IBV_QP_ACCESS_FLAGS))
@@ -482,6 +528,7 @@ int ibal__qp_init_native(struct qp *qp)
 	struct ibv_qp_attr attr = {
 		.qp_state = IBV_QPS_INIT,
 		.port_num = qp->port,
+		.pkey_index = qp->path.pkey_index,
 		.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
 	};
 	int mask = IBV_QP_STATE | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
@@ -683,6 +730,12 @@ int ibal__qp_modify_native(struct qp *qp, const struct ibv_qp_attr *attr, int ma
 		err = modify_native(qp, attr, mask);
 	pthread_mutex_unlock(&qp->control);
 	return err;
+}
+
+void ibal__qp_connection_closed(struct qp *qp)
+{
+	if (atomic_exchange(&qp->awaits_close, false))
+		ibal_task_defer(&qp->task);
 }
 
 void ibal__qp_connected(struct qp *qp, uint8_t read_depth, const void *data, size_t length)

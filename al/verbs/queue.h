@@ -5,6 +5,7 @@
  * Locks nest in this order. Each is taken in the one file that is named.
  *
  *	a CQ's room mutex	cq_setup.c
+ *	a QP's source mutex	qp_link.c
  *	a QP's control mutex	qp_state.c
  *	a CQ's suspend mutex	cq.c
  *	a post lock		post.h and post.c
@@ -82,12 +83,14 @@ struct srq_member {
 	bool sealed; /* the QP has told of its end, so buffers go to the SRQ's on_reclaim */
 };
 
-/* The first two are called under the CQ's lock, and only take note. */
+/* The first three are called under the CQ's lock, and only take note. */
 struct queue_ops {
 	/* A request has failed, or completions have been lost. */
 	void (*failed)(struct queue *queue, enum ibv_wc_status status);
 	/* Someone waits for silent sends: see ibal__post_probe() and ibal__cq_needs_reaping(). */
 	void (*stalled)(struct queue *queue);
+	/* The queue has results, and is paused. */
+	void (*kept_back)(struct queue *queue);
 	/* One turn, as one of the CQ's handlers, for each ibal__cq_announce(). The object is
 	 * pinned. */
 	void (*deliver_event)(struct queue *queue);

@@ -136,7 +136,7 @@ static int create_native(struct srq *srq)
 		return err;
 	err = dev_provider(dev)->create_srq(srq->pd->native, &init, &srq->native);
 	srq->shared.poster.native = srq->native;
-	return ibal__dev_result(dev, err, "create an SRQ");
+	return ibal__dev_pinned(dev, err, "create an SRQ");
 }
 
 int ibal_srq_create(ibal_pd_t pd, const struct ibal_srq_attr *attr, ibal_srq_t *srq)

@@ -196,7 +196,7 @@ IBAL_MUST_CHECK int ibal_srq_get_info(ibal_srq_t srq, struct ibal_srq_info *info
 /* ---- Queue pairs ---- */
 
 enum ibal_path_field {
-	IBAL_PATH_GID_INDEX = 1 << 0,		/* default: a RoCE v2 GID, IPv4 first */
+	IBAL_PATH_GID_INDEX = 1 << 0,		/* default: a routable RoCE v2 GID, IPv4 first */
 	IBAL_PATH_TRAFFIC_CLASS = 1 << 1,	/* 0 */
 	IBAL_PATH_SERVICE_LEVEL = 1 << 2,	/* 0; at most 15 */
 	IBAL_PATH_TIMEOUT = 1 << 3,		/* 14, which is 67 ms; at most 31 */
@@ -205,6 +205,7 @@ enum ibal_path_field {
 	IBAL_PATH_INITIATOR_DEPTH = 1 << 6,	/* 16, or the device's limit or the peer's offer */
 	IBAL_PATH_RESPONDER_RESOURCES = 1 << 7, /* 16, or the device's limit */
 	IBAL_PATH_MTU = 1 << 8,			/* the port's, or the peer's if smaller */
+	IBAL_PATH_PKEY_INDEX = 1 << 9,		/* 0, the default partition */
 };
 
 /* Zero is a real value for these, so "set" names the fields that apply. */
@@ -213,6 +214,7 @@ struct ibal_path {
 	uint8_t gid_index, traffic_class, service_level, timeout, retry_count, rnr_retry;
 	uint8_t initiator_depth, responder_resources;
 	enum ibv_mtu mtu;
+	uint16_t pkey_index;
 };
 
 struct ibal_qp_attr {

@@ -181,7 +181,7 @@ TEST(a_queue_past_the_limits_of_the_device_is_refused_with_the_limit)
 TEST(a_bad_port_or_path_is_refused)
 {
 	static const struct ibal_path paths[] = {
-		{ .set = IBAL_PATH_MTU << 1 },
+		{ .set = UINT32_C(1) << 31 },
 		{ .set = IBAL_PATH_SERVICE_LEVEL, .service_level = 16 },
 		{ .set = IBAL_PATH_TIMEOUT, .timeout = 32 },
 		{ .set = IBAL_PATH_RETRY_COUNT, .retry_count = 8 },

@@ -79,7 +79,7 @@ TEST(a_connected_qp_has_its_own_path_and_not_the_peers)
 	require_eq(a.rnr_retry, 2);
 	require_eq(a.ah_attr.grh.traffic_class, 32);
 	require_eq(a.path_mtu, IBV_MTU_512);
-	require_eq(b.retry_cnt, 7);
+	require_eq(b.retry_cnt, most_retries(rig));
 	require_eq(b.rnr_retry, 7);
 	rig_close(rig);
 }

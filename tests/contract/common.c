@@ -146,3 +146,10 @@ uint64_t population(const struct rig *rig)
 	require_ok(ibal_get_counters(rig->al, &counters));
 	return counters.created - counters.destroyed;
 }
+
+int most_retries(const struct rig *rig)
+{
+	const uint32_t rxe = 0xffffff;
+
+	return rig->limits.vendor_id == rxe ? 6 : 7;
+}

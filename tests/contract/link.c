@@ -108,7 +108,7 @@ TEST(the_default_path_is_as_documented)
 	require_eq(attr.port_num, 1);
 	require_eq(attr.path_mtu, port_mtu(rig));
 	require_eq(attr.timeout, 14);
-	require_eq(attr.retry_cnt, 7);
+	require_eq(attr.retry_cnt, most_retries(rig));
 	require_eq(attr.rnr_retry, 7);
 	require_eq(attr.max_rd_atomic, min_u32(16, (uint32_t)rig->limits.max_qp_init_rd_atom));
 	require_eq(attr.max_dest_rd_atomic, min_u32(16, (uint32_t)rig->limits.max_qp_rd_atom));

@@ -13,11 +13,13 @@ __typeof__(ibv_query_device) __real_ibv_query_device, __wrap_ibv_query_device;
 __typeof__(ibv_modify_qp) __real_ibv_modify_qp, __wrap_ibv_modify_qp;
 __typeof__(ibv_destroy_qp) __real_ibv_destroy_qp, __wrap_ibv_destroy_qp;
 __typeof__(rdma_establish) __real_rdma_establish, __wrap_rdma_establish;
+__typeof__(rdma_init_qp_attr) __real_rdma_init_qp_attr, __wrap_rdma_init_qp_attr;
 __typeof__(rdma_disconnect) __real_rdma_disconnect, __wrap_rdma_disconnect;
 __typeof__(rdma_get_cm_event) __real_rdma_get_cm_event, __wrap_rdma_get_cm_event;
 
 static uint32_t vendor_id; /* in place of the device's own */
 static bool lose_ready_to_use;
+static uint16_t route_pkey_index;
 /* The next disconnect of this QP's stays unfinished, for as long as this is set. */
 static const struct ibv_qp *slow_qp;
 static const struct rdma_event_channel *slow_channel;
@@ -59,6 +61,14 @@ int __wrap_rdma_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_
 {
 	errno = EAGAIN;
 	return channel == slow_channel ? -1 : __real_rdma_get_cm_event(channel, event);
+}
+
+int __wrap_rdma_init_qp_attr(struct rdma_cm_id *id, struct ibv_qp_attr *qp_attr, int *qp_attr_mask)
+{
+	const int err = __real_rdma_init_qp_attr(id, qp_attr, qp_attr_mask);
+
+	qp_attr->pkey_index = route_pkey_index;
+	return err;
 }
 
 static struct rig *open_roce(void)
@@ -191,6 +201,33 @@ TEST(a_chosen_source_port_is_free_again_though_the_disconnect_is_unanswered)
 	remove_cable(&cable);
 }
 
+/* rxe raises no IBV_EVENT_COMM_EST, so there the message itself has to do. */
+TEST(an_accept_finishes_at_the_first_message_though_the_ready_to_use_is_lost)
+{
+	struct rig *rig = open_roce();
+	struct host *host = host_open(rig, NULL);
+	struct end *ends[2];
+
+	lose_ready_to_use = true;
+	for (unsigned by_event = 0; by_event <= 1; by_event++) {
+		struct ibv_async_event event = { .event_type = IBV_EVENT_COMM_EST };
+
+		ends[0] = dial(rig, host, NULL);
+		ends[1] = rig_qp(rig, NULL);
+		post_recvs(ends[1], 1);
+		require_ok(ibal_qp_accept(ends[1]->qp, await_request(host, by_event), NULL));
+		await_event(&ends[0]->watch, IBAL_EVENT_CONNECTED);
+		step_for(50);
+		require_eq(ends[1]->watch.counts[IBAL_EVENT_CONNECTED], 0);
+		event.element.qp = ibal_qp_native(ends[1]->qp);
+		require_ok(by_event ? ibal_dev_feed_event(rig->dev, &event) : end_send(ends[0], 8));
+		await_event(&ends[1]->watch, IBAL_EVENT_CONNECTED);
+		if (!by_event)
+			require_eq(await_recv(ends[1], 0)->wc.status, IBV_WC_SUCCESS);
+	}
+	rig_close(rig);
+}
+
 static void finish_the_close(void)
 {
 	slow_qp = NULL;
@@ -223,6 +260,20 @@ TEST(a_cxgb4_qp_is_destroyed_only_when_its_close_is_over)
 	rig_close(rig);
 }
 
+TEST(an_iwarp_qp_stays_out_of_the_error_state_until_its_close_is_over)
+{
+	struct rig *rig = open_iwarp();
+	const struct pair pair = connect_for_a_slow_close(rig);
+
+	require_ok(ibal_qp_disconnect(pair.a->qp));
+	require_eq(await_end(pair.b), 0);
+	step_for(200);
+	finish_the_close();
+	require_eq(await_end(pair.a), 0);
+	require_eq(pair.a->recvs.returned, pair.a->recvs.posted);
+	rig_close(rig);
+}
+
 TEST(an_iwarp_close_that_never_finishes_has_a_deadline)
 {
 	struct rig *rig = open_iwarp();
@@ -252,6 +303,22 @@ TEST(the_acceptor_sends_with_its_own_traffic_class)
 	require_eq(found.ah_attr.grh.traffic_class, 96);
 	require_ok(ibal_qp_query(caller->qp, &found));
 	require_eq(found.ah_attr.grh.traffic_class, 0);
+	rig_close(rig);
+}
+
+TEST(a_connection_never_runs_in_another_partition_than_the_path_names)
+{
+	struct rig *rig = rig_open(&(struct ibal_attr){ .log_level = IBAL_LOG_INFO });
+	struct end *end = rig_qp(rig, &(struct ibal_qp_attr){ .path.set = IBAL_PATH_PKEY_INDEX });
+	struct host *host = host_open(rig, NULL);
+
+	need_that(rig, is_roce(rig), "InfiniBand or RoCE");
+	route_pkey_index = 1;
+	dial(rig, host, NULL);
+	require_ok(ibal_qp_accept(end->qp, await_request(host, 0), NULL));
+	require_eq(await_end(end), -EHOSTUNREACH);
+	while (!has_logged(rig, "another partition than path.pkey_index"))
+		rig_step();
 	rig_close(rig);
 }
 

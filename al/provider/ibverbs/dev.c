@@ -194,6 +194,45 @@ static int query_gid(struct adapter *adapter, uint8_t port, uint8_t index,
 	return verbs_status(ibv_query_gid_ex(adapter->context, port, index, entry, 0));
 }
 
+static uint8_t active_port_of(struct ibv_context *context, uint8_t other_than)
+{
+	struct ibv_device_attr device;
+	struct ibv_port_attr port;
+
+	if (ibv_query_device(context, &device))
+		return 0;
+	for (unsigned i = 1; i <= device.phys_port_cnt; i++)
+		if (i != other_than && !ibv_query_port(context, (uint8_t)i, &port) &&
+		    port.state == IBV_PORT_ACTIVE)
+			return (uint8_t)i;
+	return 0;
+}
+
+static uint8_t find_active_port(struct adapter *adapter, uint8_t other_than,
+				char name[IBAL_DEV_NAME_MAX])
+{
+	uint8_t port = active_port_of(adapter->context, other_than);
+	struct ibv_device **devices;
+	const int count = get_devices(&devices);
+
+	snprintf(name, IBAL_DEV_NAME_MAX, "%s", adapter->info.name);
+	for (int i = 0; i < count && !port; i++) {
+		struct ibv_context *context;
+
+		snprintf(name, IBAL_DEV_NAME_MAX, "%s", ibv_get_device_name(devices[i]));
+		if (devices[i]->transport_type != adapter->info.transport ||
+		    !strcmp(name, adapter->info.name))
+			continue;
+		context = ibv_open_device(devices[i]);
+		if (!context)
+			continue;
+		port = active_port_of(context, 0);
+		ibv_close_device(context);
+	}
+	put_devices(devices);
+	return port;
+}
+
 const struct provider ibal__ibverbs_provider = {
 	.list = list_devices,
 	.open = open_device,
@@ -202,6 +241,7 @@ const struct provider ibal__ibverbs_provider = {
 	.query_device = query_device,
 	.query_port = query_port,
 	.query_gid = query_gid,
+	.find_active_port = find_active_port,
 	.alloc_pd = ibal__ibverbs_alloc_pd,
 	.dealloc_pd = ibal__ibverbs_dealloc_pd,
 	.reg_mr = ibal__ibverbs_reg_mr,

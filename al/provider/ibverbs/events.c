@@ -81,6 +81,17 @@ void ibal__ibverbs_unguard(bool guarded)
 		pthread_mutex_unlock(&hasty_lock);
 }
 
+/* libibverbs leaves errno as the kernel set it, so only after an error is a query worth its cost.
+ */
+int ibal__ibverbs_unmask(struct ibv_context *context, int err)
+{
+	struct ibv_device_attr attr;
+
+	if (err || !hasty || !errno)
+		return err;
+	return ibv_query_device(context, &attr) == EIO ? -EIO : 0;
+}
+
 static int pass_completion_event(struct adapter *adapter)
 {
 	const struct verbs_dev *dev = adapter->private;
@@ -120,9 +131,15 @@ static void pass_events(struct adapter *adapter, struct ibal_task *task,
 	/* A destroy discards unread events, so a readable descriptor can prove empty. */
 	if (!err || err == -EAGAIN || err == -EINTR)
 		return;
-	/* The descriptor of a removed device stays readable, and gives EIO for ever. */
+	/*
+	 * The descriptor of a removed device stays readable, and gives EIO for ever. The kernel
+	 * destroys a context's objects newest first, so by then our QPs and MRs have gone.
+	 */
 	ibal_task_watch(task, -1, 0);
-	adapter_lost(adapter);
+	if (err == -EIO)
+		adapter_removed(adapter);
+	else
+		adapter_lost(adapter);
 }
 
 static void on_completion_channel(void *arg, unsigned reasons)

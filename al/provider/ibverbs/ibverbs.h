@@ -50,6 +50,8 @@ void ibal__ibverbs_events_stop(struct adapter *adapter);
 /* Keeps the destroy of a CQ, QP or SRQ apart from the reading of events, where that is needed. */
 bool ibal__ibverbs_guard(void);
 void ibal__ibverbs_unguard(bool guarded);
+/* A destroy's result, with the EIO that libibverbs can be told to hide. Clear errno before it. */
+int ibal__ibverbs_unmask(struct ibv_context *context, int err);
 
 /* objects.c */
 int ibal__ibverbs_alloc_pd(struct adapter *adapter, struct ibv_pd **pd);

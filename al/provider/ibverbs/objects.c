@@ -30,7 +30,10 @@ int ibal__ibverbs_reg_mr(struct ibv_pd *pd, void *addr, size_t length, unsigned 
 
 int ibal__ibverbs_dereg_mr(struct ibv_mr *mr)
 {
-	return verbs_status(ibv_dereg_mr(mr));
+	struct ibv_context *context = mr->context;
+
+	errno = 0;
+	return ibal__ibverbs_unmask(context, verbs_status(ibv_dereg_mr(mr)));
 }
 
 int ibal__ibverbs_create_cq(struct adapter *adapter, int size, int comp_vector, bool notify,
@@ -118,8 +121,11 @@ int ibal__ibverbs_destroy_qp(struct ibv_qp *qp)
 {
 	const struct sigpipe_shield shield = shield_for(qp);
 	bool guarded = ibal__ibverbs_guard();
-	int err = verbs_status(ibv_destroy_qp(qp));
+	struct ibv_context *context = qp->context;
+	int err;
 
+	errno = 0;
+	err = ibal__ibverbs_unmask(context, verbs_status(ibv_destroy_qp(qp)));
 	ibal__ibverbs_unguard(guarded);
 	ibal__sigpipe_lower_shield(shield);
 	return err;

@@ -21,6 +21,7 @@
 /* For each of address and route. A neighbour that is silent this long is unreachable. */
 #define RESOLVE_MS 5000
 #define EVENTS_PER_TURN 8
+#define WHY_SIZE 160
 /* librdmacm picks a source port without asking TCP, from which siw then needs it too. */
 #define PORT_ATTEMPTS 32
 /* With ADAPTER_DESTROY_AWAITS_CLOSE, the driver resets a connection that has not closed in 60 s. */
@@ -41,7 +42,7 @@ struct connection {
 	int channel_fd; /* it stays the same when the task replaces the id */
 	bool iwarp, passive;
 	_Atomic enum phase phase; /* hang_up reads it; only the task and close change it */
-	uint64_t close_deadline;  /* set by hang_up if it began an orderly close on iWARP */
+	uint64_t close_deadline;  /* of an orderly close on iWARP */
 
 	pthread_t helper;
 	bool has_helper;
@@ -50,15 +51,34 @@ struct connection {
 	unsigned ports_tried;
 };
 
-static void end(struct connection *c, int cause, const char *why)
+/* The kernel says no more than that the peer is unreachable, even if our own port is down. */
+static void report_end(const struct connection *c, struct cm_end end)
 {
-	cm_ended(c->conn, &(struct cm_end){ .cause = cause, .why = why });
+	struct adapter *adapter = c->conn->adapter;
+	struct ibv_port_attr port;
+	char why[WHY_SIZE];
+
+	if (end.cause == -EHOSTUNREACH &&
+	    !adapter->provider->query_port(adapter, c->conn->port, &port) &&
+	    port.state != IBV_PORT_ACTIVE) {
+		snprintf(why, sizeof(why), "port %u of %s is %s; %s", c->conn->port,
+			 adapter->info.name, ibv_port_state_str(port.state), end.why);
+		end.why = why;
+	}
+	cm_ended(c->conn, &end);
+}
+
+static const char *reason_for(int err)
+{
+	if (err == -EXDEV)
+		return "the route is in another partition than path.pkey_index names";
+	return err == -EACCES ? RDMACM_DENIED : ibal__strerror(err);
 }
 
 /* Ends the connection because a call failed with err. */
 static void fail(struct connection *c, const char *call, int err)
 {
-	char why[160];
+	char why[WHY_SIZE];
 	int cause;
 
 	switch (err) {
@@ -69,15 +89,15 @@ static void fail(struct connection *c, const char *call, int err)
 	case -ENETUNREACH:
 	case -ENETDOWN:
 	case -EHOSTDOWN:
+	case -EXDEV:
 		cause = -EHOSTUNREACH;
 		break;
 	default:
 		cause = c->phase == PHASE_RESOLVING || err == -EHOSTUNREACH ? -EHOSTUNREACH
 									    : -ECONNRESET;
 	}
-	snprintf(why, sizeof(why), "%s: %s", call,
-		 err == -EACCES ? RDMACM_DENIED : ibal__strerror(err));
-	end(c, cause, why);
+	snprintf(why, sizeof(why), "%s: %s", call, reason_for(err));
+	report_end(c, (struct cm_end){ .cause = cause, .why = why });
 }
 
 static bool on_own_device(const struct connection *c)
@@ -192,7 +212,11 @@ static void address_resolved(struct connection *c)
 	uint8_t tos = c->conn->path.traffic_class;
 
 	if (!on_own_device(c)) {
-		end(c, -EHOSTUNREACH, "the route leaves by another device than the QP's");
+		char why[WHY_SIZE];
+
+		snprintf(why, sizeof(why), "the route leaves by another device than the QP's: %s",
+			 ibal__rdmacm_device_name(c->id));
+		report_end(c, (struct cm_end){ .cause = -EHOSTUNREACH, .why = why });
 		return;
 	}
 	if (c->conn->path.set & IBAL_PATH_TRAFFIC_CLASS)
@@ -293,7 +317,7 @@ static void connection_over(struct connection *c, const struct rdmacm_event *eve
 		established(c, event);
 	end = explain(c, event);
 	c->phase = PHASE_OVER;
-	cm_ended(c->conn, &end);
+	report_end(c, end);
 }
 
 static void handle(struct connection *c, const struct rdmacm_event *event)
@@ -414,6 +438,15 @@ bool ibal__rdmacm_has_input(struct cm_conn *conn)
 	return cm_fd_is_readable(c->channel_fd);
 }
 
+/* The kernel then raises ESTABLISHED, without waiting to repeat its reply. */
+void ibal__rdmacm_heard_peer(struct cm_conn *conn)
+{
+	const struct connection *c = conn->private;
+
+	if (c->passive && !c->iwarp)
+		rdma_notify(c->id, IBV_EVENT_COMM_EST);
+}
+
 /*
  * On iWARP a disconnect is the orderly close, and the move to the error state the abrupt one. The
  * InfiniBand CM has only the one way, which also answers a peer's disconnect; in a state where it
@@ -427,8 +460,10 @@ void ibal__rdmacm_hang_up(struct cm_conn *conn, int cause)
 		c->iwarp ? !cause && phase == PHASE_ESTABLISHED : phase >= PHASE_HANDSHAKE;
 	const struct sigpipe_shield shield = ibal__sigpipe_raise_shield(c->iwarp);
 
-	if (applies && !rdma_disconnect(c->id) && c->iwarp)
+	if (applies && !rdma_disconnect(c->id) && c->iwarp) {
+		conn->close_needs_qp = true;
 		c->close_deadline = clock_after(SLOWEST_CLOSE_MS);
+	}
 	ibal__sigpipe_lower_shield(shield);
 }
 
@@ -454,7 +489,7 @@ static bool must_wait(const struct connection *c, bool force)
 	/* The kernel sends the event that ends a handshake once it has stopped blocking. */
 	if (c->phase == PHASE_HANDSHAKE)
 		return true;
-	if (c->phase != PHASE_ESTABLISHED || !c->close_deadline)
+	if (c->phase != PHASE_ESTABLISHED || !c->conn->close_needs_qp)
 		return false;
 	if (c->conn->adapter->traits & ADAPTER_DESTROY_AWAITS_CLOSE)
 		return clock_now() < c->close_deadline;

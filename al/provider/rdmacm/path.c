@@ -1,6 +1,5 @@
 /* Applying a struct ibal_path to what the connection manager has worked out. */
 #include <errno.h>
-#include <string.h>
 
 #include "al/provider/rdmacm/rdmacm.h"
 #include "complib/util.h"
@@ -8,18 +7,13 @@
 union cm_address ibal__rdmacm_gid_address(const struct cm_conn *conn)
 {
 	struct adapter *adapter = conn->adapter;
-	union cm_address address = { .v6 = { 0 } };
 	struct ibv_gid_entry entry;
 
 	if (!(conn->path.set & IBAL_PATH_GID_INDEX) ||
 	    adapter->provider->query_gid(adapter, conn->port, conn->path.gid_index, &entry) ||
 	    entry.gid_type == IBV_GID_TYPE_IB)
-		return address;
-	address.v6.sin6_family = AF_INET6;
-	memcpy(&address.v6.sin6_addr, entry.gid.raw, sizeof(entry.gid.raw));
-	if (IN6_IS_ADDR_LINKLOCAL(&address.v6.sin6_addr))
-		address.v6.sin6_scope_id = entry.ndev_ifindex;
-	return ibal__address_of(&address.any);
+		return (union cm_address){ .v6 = { 0 } };
+	return ibal__address_of_gid(&entry);
 }
 
 struct rdma_conn_param ibal__rdmacm_conn_param(const struct cm_conn *conn)
@@ -78,6 +72,9 @@ static int move_qp(struct cm_conn *conn, struct rdma_cm_id *id, enum ibv_qp_stat
 
 	if (rdma_init_qp_attr(id, &attr, &mask))
 		return -errno;
+	if ((mask & IBV_QP_PKEY_INDEX) && (conn->path.set & IBAL_PATH_PKEY_INDEX) &&
+	    attr.pkey_index != conn->path.pkey_index)
+		return -EXDEV;
 	if (state == IBV_QPS_RTR)
 		adjust_rtr(&attr, &conn->path);
 	if (state == IBV_QPS_RTS)

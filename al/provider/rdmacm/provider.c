@@ -40,6 +40,7 @@ const struct cm_provider ibal__rdmacm_provider = {
 	.drop = drop,
 	.connect = ibal__rdmacm_connect,
 	.accept = ibal__rdmacm_accept,
+	.heard_peer = ibal__rdmacm_heard_peer,
 	.hang_up = ibal__rdmacm_hang_up,
 	.close = ibal__rdmacm_close,
 	.has_input = ibal__rdmacm_has_input,

@@ -63,13 +63,17 @@ union cm_address ibal__rdmacm_gid_address(const struct cm_conn *conn);
 struct rdma_conn_param ibal__rdmacm_conn_param(const struct cm_conn *conn);
 /* Lowers the path's initiator_depth to what an iWARP handshake has agreed. */
 void ibal__rdmacm_learn_read_depth(struct cm_conn *conn, const struct rdmacm_event *established);
-/* Takes an InfiniBand or RoCE QP to RTS. On iWARP the kernel does that. */
+/*
+ * Takes an InfiniBand or RoCE QP to RTS. On iWARP the kernel does that. -EXDEV: the
+ * route is in another partition than the path names.
+ */
 int ibal__rdmacm_ready_qp(struct cm_conn *conn, struct rdma_cm_id *id);
 
 /* connection.c */
 int ibal__rdmacm_connect(struct cm_conn *conn);
 int ibal__rdmacm_accept(struct cm_conn *conn, struct cm_request *request);
 bool ibal__rdmacm_has_input(struct cm_conn *conn);
+void ibal__rdmacm_heard_peer(struct cm_conn *conn);
 void ibal__rdmacm_hang_up(struct cm_conn *conn, int cause);
 int ibal__rdmacm_close(struct cm_conn *conn, bool force);
 

@@ -103,7 +103,7 @@ struct soft_dev *ibal__soft_registry_find(const union ibv_gid *gid)
 void ibal__soft_dev_lose(struct soft_dev *dev)
 {
 	/* The layer hears first, so that it knows why its calls and requests then fail. */
-	adapter_lost(dev->adapter);
+	adapter_removed(dev->adapter);
 	pthread_mutex_lock(&dev->lock);
 	dev->gone = true;
 	dev->injecting = true;
