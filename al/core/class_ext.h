@@ -34,7 +34,8 @@ int ibal__index_list(const void *state, const struct ibal_class *cls, ibal_obj_t
 
 /*
  * A flag for ibal_task_init(): the task may make slow native calls. It then takes turns with
- * teardown hooks, behind the other tasks, and leaves one dispatcher thread free for them.
+ * closing and teardown hooks, behind the other tasks, and leaves one dispatcher thread free for
+ * them.
  */
 #define TASK_SLOW (1U << 31)
 

@@ -226,7 +226,7 @@ static void finish(struct object *object)
 }
 
 /* Returns whether the object got past its last step. */
-static bool take_steps(struct object *object, bool may_be_slow)
+static bool take_steps(struct object *object, unsigned hooks)
 {
 	static bool (*const pass[])(struct object *) = {
 		[STEP_PINS] = pass_pins,
@@ -240,7 +240,7 @@ static bool take_steps(struct object *object, bool may_be_slow)
 	enum step step;
 
 	do {
-		if (hook_is_next(object) && !may_be_slow) {
+		if (hook_is_next(object) && hooks-- == 0) {
 			ibal__object_enqueue(object);
 			return false;
 		}
@@ -261,13 +261,13 @@ static void requeue_if_thrown(struct object *const *object)
 	ibal__object_enqueue(*object);
 }
 
-void ibal__object_advance(struct object *object, bool may_be_slow)
+void ibal__object_advance(struct object *object, unsigned hooks)
 {
 	struct object *under_way ON_EXIT(requeue_if_thrown) = object;
 	bool ended;
 
 	under_way->busy = true;
-	ended = take_steps(under_way, may_be_slow);
+	ended = take_steps(under_way, hooks);
 	under_way = NULL;
 	object->busy = false;
 	if (ended)
@@ -307,7 +307,7 @@ static void advance_unfenced(struct object *object)
 		return;
 	}
 	object->seen_pinned = true;
-	ibal__object_advance(object, true);
+	ibal__object_advance(object, ALL_HOOKS);
 }
 
 /* It leaves the object's instance. */
@@ -350,7 +350,7 @@ static void abort_object(struct object *object)
 	mark(object, SLOT_NEW);
 	mark_dependents(object, &marked);
 	cascade(instance, &marked);
-	ibal__object_advance(object, true);
+	ibal__object_advance(object, ALL_HOOKS);
 }
 
 void ibal_obj_abort(void *state)
@@ -381,7 +381,7 @@ void ibal_obj_resume(void *state)
 	struct instance *instance = object->instance;
 
 	instance_lock(instance);
-	if (hook_is_next(object)) {
+	if (object->step == STEP_HOOK && object->slot->cls->teardown) {
 		object_retry(object)->resumed = true;
 		ibal__object_kick(object);
 	}

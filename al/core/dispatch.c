@@ -278,7 +278,7 @@ static void advance_first(struct instance *instance, unsigned lane)
 
 	instance->lanes.slow -= lane != LANE_READY;
 	hand_over(instance, has_work(instance));
-	ibal__object_advance(container_of(first, struct object, queue), lane != LANE_READY);
+	ibal__object_advance(container_of(first, struct object, queue), lane == LANE_READY ? 0 : 1);
 }
 
 static void do_slow_work(struct instance *instance, unsigned lane, uint64_t now)

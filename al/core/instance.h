@@ -26,7 +26,7 @@ enum instance_phase {
 
 /*
  * Work that can wait behind tasks lies in lanes, which take turns by time. All lanes but the first
- * may make slow native calls. Each class's teardown hooks have a lane to themselves while there
+ * may make slow native calls. Each class's hooks have a lane to themselves while there
  * are enough, so that quick hooks do not queue behind slow ones.
  */
 enum {

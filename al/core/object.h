@@ -23,6 +23,8 @@ enum step {
 	STEP_DEAD,	 /* its own on_destroyed */
 };
 
+#define ALL_HOOKS 2
+
 /* The calls that a closing object gets once each, in their order. */
 enum once {
 	ONCE_CLOSING_HOOK,
@@ -92,9 +94,14 @@ static inline const char *object_name(const struct object *object)
 	return (const char *)(object->edges + object->edge_count);
 }
 
+/* A class's closing and teardown hooks are where it makes native calls, which may be slow. */
 static inline bool hook_is_next(const struct object *object)
 {
-	return object->step == STEP_HOOK && object->slot->cls->teardown;
+	const struct ibal_class *cls = object->slot->cls;
+
+	if (object->step == STEP_HOLDERS)
+		return cls->closing && object->calls_made == ONCE_CLOSING_HOOK;
+	return object->step == STEP_HOOK && cls->teardown;
 }
 
 static inline struct edge *edge_of(const struct list *link)
@@ -117,9 +124,9 @@ void ibal__object_publish(struct object *object, ibal_obj_t *handle);
 void ibal__object_close(struct object *object);
 /*
  * Takes a closing object as far as it can go, perhaps to its end. It drops the mutex for a time.
- * Unless the caller may be slow, an object whose teardown hook is next goes into a lane instead.
+ * It calls so many closing or teardown hooks at most, and before another puts it into a lane.
  */
-void ibal__object_advance(struct object *object, bool may_be_slow);
+void ibal__object_advance(struct object *object, unsigned hooks);
 
 /* explain.c: the mutex is held. */
 

@@ -29,6 +29,9 @@ void ibal__record_list(enum pin_mode mode);
 /* Whether asymmetric pins can be had in this process. */
 bool ibal__records_enable(void);
 
+/* How often a survey also drops the records of idle threads. */
+#define SURVEYS_PER_SWEEP 16
+
 /* One reading of all the records, for all the objects that were marked before it began. */
 struct survey {
 	enum pin_mode mode;

@@ -14,8 +14,6 @@
 #include "al/core/pin.h"
 #include "complib/list.h"
 
-#define SURVEYS_PER_SWEEP 16
-
 _Thread_local struct pin_record ibal__pins;
 
 enum thread_state {

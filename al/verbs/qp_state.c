@@ -444,18 +444,25 @@ static int destroy_native(struct qp *qp)
 int ibal__qp_destroy_native(struct qp *qp)
 {
 	int delay_ms, err = 0;
+	bool was_stopped;
 
 	if (!qp->native)
 		return 0;
 	end_by_user(qp);
 	pthread_mutex_lock(&qp->control);
+	was_stopped = qp->looked_at != 0;
 	delay_ms = advance(qp, QP_DESTROYING, true);
-	if (state_of(qp) == QP_DESTROYING)
+	if (state_of(qp) == QP_DESTROYING && qp->looked_at && !was_stopped) {
+		/* The modify may have been slow, so completions get a turn before the destroy. */
+		ibal_obj_resume(qp);
+		err = ibal_obj_wait(qp, NO_TIMER, "its turn in the dispatcher");
+	} else if (state_of(qp) == QP_DESTROYING) {
 		err = destroy_native(qp);
-	else if (state_of(qp) == QP_STOPPING)
+	} else if (state_of(qp) == QP_STOPPING) {
 		err = ibal_obj_wait(qp, delay_ms, DEV_REMOVAL_WAIT);
-	else if (state_of(qp) != QP_DESTROYED)
+	} else if (state_of(qp) != QP_DESTROYED) {
 		err = ibal_obj_wait(qp, delay_ms, "the device to flush its requests");
+	}
 	pthread_mutex_unlock(&qp->control);
 	return err;
 }
@@ -501,7 +508,7 @@ void ibal__qp_init_state(struct qp *qp)
 	qp->sq.returned.wake = qp->rq.returned.wake = on_returned;
 	qp->rq.poster.gate = POSTS_OPEN;
 	pthread_mutex_init(&qp->control, NULL);
-	ibal_task_init(&qp->task, qp, 0, run, qp);
+	ibal_task_init(&qp->task, qp, TASK_SLOW, run, qp);
 }
 
 /* ---- From INIT to RTS ---- */

@@ -71,7 +71,14 @@ static int quick_call(void *state)
 	return 0;
 }
 
-static const struct ibal_class slow_class = { .name = "slow", .teardown = slow_call };
+static void slow_closing(void *state)
+{
+	slow_call(state);
+}
+
+static const struct ibal_class slow_class = { .name = "slow",
+					      .closing = slow_closing,
+					      .teardown = slow_call };
 static const struct ibal_class quick_class = { .name = "quick", .teardown = quick_call };
 static const struct ibal_class *churn_class = &quick_class;
 
@@ -108,7 +115,7 @@ static void start_slow_work(unsigned hooks, unsigned tasks)
 	ibal_obj_t parent;
 
 	require_ok(ibal_obj_create(al.obj, NULL, &parent));
-	for (unsigned i = 0; i < hooks; i++)
+	for (unsigned i = 0; i < hooks; i += 2)
 		create(&slow_class, parent);
 	require_ok(ibal_destroy(parent));
 	for (unsigned i = 0; i < tasks; i++)
@@ -209,7 +216,7 @@ TEST(a_hook_that_blocks_keeps_other_hooks_waiting_only_for_a_time)
 	al = kit_open_threads(2);
 	require_ok(ibal_destroy(create(&blocking, al.obj)));
 	kit_wait(&busy_runs, 1);
-	start_slow_work(1, 0);
+	start_slow_work(2, 0);
 	kit_close(al);
 }
 
@@ -332,11 +339,11 @@ TEST(teardown_stops_reading_an_idle_threads_record_until_it_pins_again)
 	thread = kit_spawn(pin_now_and_later, &probe);
 	kit_wait(&stage, 1);
 	require(another_record_is_read());
-	destroy_objects(40);
+	destroy_objects(2 * SURVEYS_PER_SWEEP);
 	require(!another_record_is_read());
 	stage = 2;
 	kit_wait(&stage, 3);
-	destroy_objects(40);
+	destroy_objects(2 * SURVEYS_PER_SWEEP);
 	require_eq(ibal_destroy_wait(probe.obj, 5), -ETIMEDOUT);
 	require_eq(probe.closing, 0);
 	stage = 4;
