@@ -13,6 +13,7 @@ bench_sources += tests/bench/crowd.c
 bench_sources += tests/bench/closing.c
 bench_sources += tests/bench/listener.c
 bench_sources += tests/bench/teardown.c
+bench_sources += tests/bench/bystanders.c
 bench_sources += tests/bench/crc32c.c
 bench_sources += tests/bench/stream.c tests/bench/stream_tcp.c
 bench_sources += tests/bench/iwarp.c

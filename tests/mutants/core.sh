@@ -15,6 +15,57 @@ a_pin_that_does_not_look_again_is_caught() {
 	explorer_finds 'broken promise|data race' a_pin_holds_or_fails_against_a_destroy
 }
 
+a_pin_with_neither_fence_nor_barrier_is_caught() {
+	mutate al/core/gate.h 'atomic_store(&entry->handle, handle);' \
+		'store_release(&entry->handle, handle);'
+	recompile al/core/pin.c al/core/pin_user.c
+	explorer_finds 'broken promise|data race' \
+		a_pin_holds_against_a_destroy_while_its_record_is_still_buffered
+}
+
+a_pin_in_a_record_that_has_been_dropped_is_caught() {
+	mutate al/core/gate.h 'atomic_load_explicit(&record->standing[mode], look) == RECORD_LISTED' \
+		'record != NULL'
+	recompile al/core/pin.c al/core/pin_user.c
+	explorer_finds 'broken promise|data race' \
+		a_pin_holds_against_the_sweep_that_drops_its_threads_record
+}
+
+a_sweep_that_drops_a_record_with_a_pin_is_caught() {
+	mutate al/core/pin_record.c 'if (empty)' 'if (true)'
+	explorer_finds 'broken promise|data race' \
+		a_pin_holds_against_the_sweep_that_drops_its_threads_record
+}
+
+a_sweep_that_drops_nothing_is_caught() {
+	mutate al/core/pin_record.c 'if (empty)' 'if (false)'
+	test_fails unit teardown_stops_reading_an_idle_threads_record_until_it_pins_again
+}
+
+a_counted_pin_that_does_not_look_again_is_caught() {
+	mutate al/core/pin_counted.c '!pinned && !slot_is_live(slot, handle)' 'false'
+	explorer_finds 'broken promise|data race|use after free' \
+		a_counted_pin_holds_or_fails_against_a_destroy
+}
+
+a_timer_that_does_not_wait_for_arrivals_is_caught() {
+	mutate al/core/dispatch.c '#define EXPIRY_WAVES 4' '#define EXPIRY_WAVES 0'
+	test_fails unit an_expired_timer_waits_for_all_that_has_arrived
+}
+
+a_pass_with_no_limit_on_arrears_or_time_is_caught() {
+	mutate al/core/dispatch.c '|| held_back' ''
+	mutate al/core/dispatch.c '|| now >= until' ''
+	test_fails unit teardown_keeps_up_with_tasks_that_create_and_destroy
+	test_fails unit a_busy_task_runs_between_any_two_slow_calls
+}
+
+slow_work_on_every_thread_is_caught() {
+	mutate al/core/dispatch.c 'lanes->slow_running++;' ''
+	mutate al/core/dispatch.c '(*lanes)->slow_running--;' ''
+	explorer_finds 'broken promise' slow_work_leaves_one_of_two_threads_free_and_none_of_it_is_lost
+}
+
 an_unpin_with_no_release_is_caught() {
 	mutate al/core/gate.h 'store_release(&entry->handle, PIN_FREE)' \
 		'store_relaxed(&entry->handle, PIN_FREE)'

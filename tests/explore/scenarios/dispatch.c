@@ -1,4 +1,5 @@
 /* Tasks, waiters and the dispatcher's own hand-overs. */
+#include "al/core/class_ext.h"
 #include "tests/explore/scenarios/stage.h"
 
 #include <sys/eventfd.h>
@@ -52,7 +53,7 @@ static void create_job(unsigned flags)
 
 	require_ok(ibal_obj_new(&job_class, &stage.al.obj, 1, &attr, &state));
 	task = state;
-	ibal_task_init(task, state, flags, run_task, flags ? &job : NULL);
+	ibal_task_init(task, state, flags, run_task, flags & IBAL_TASK_WHILE_CLOSING ? &job : NULL);
 	require_ok(ibal_obj_commit(state, &job.obj));
 }
 
@@ -89,6 +90,64 @@ SCENARIO(no_request_to_a_task_is_lost_and_it_never_overlaps_itself, .preemptions
 	if (explore_choose(2))
 		watch_bell();
 	explore_race(ask_twice, await_two);
+	stage_close();
+}
+
+static int count_teardown(void *state)
+{
+	(void)state;
+	require_eq(running++, 0);
+	explore_step();
+	running--;
+	return 0;
+}
+
+static void destroy_a_hooked_object(void)
+{
+	static const struct ibal_class cls = { .name = "hooked", .teardown = count_teardown };
+	ibal_obj_t obj;
+	void *state;
+
+	require_ok(ibal_obj_new(&cls, &stage.al.obj, 1, NULL, &state));
+	require_ok(ibal_obj_commit(state, &obj));
+	require_ok(ibal_destroy_wait(obj, -1));
+}
+
+SCENARIO(slow_work_leaves_one_of_two_threads_free_and_none_of_it_is_lost, .preemptions = 0)
+{
+	stage_open(2, false);
+	create_job(TASK_SLOW);
+	explore_race(ask_twice, destroy_a_hooked_object);
+	stage_await(&served, 2);
+	stage_close();
+}
+
+static unsigned expired;
+
+static void expire(void *arg, unsigned reasons)
+{
+	(void)arg;
+	require_eq(reasons, IBAL_TASK_TIMER);
+	require_eq(served, 1);
+	explore_post(&expired);
+}
+
+static void answer_just_in_time(void)
+{
+	static struct ibal_task timer;
+
+	ibal_task_init(&timer, task, 0, expire, NULL);
+	ask();
+	ibal_task_set_timer(&timer, 0);
+	stage_await(&expired, 1);
+}
+
+SCENARIO(a_timer_never_beats_what_arrived_before_it_expired, .preemptions = 2)
+{
+	stage_open(explore_choose(3), false);
+	create_job(0);
+	watch_bell();
+	explore_race(answer_just_in_time);
 	stage_close();
 }
 

@@ -1,4 +1,5 @@
 /* Pins, references and handles, against destroy. */
+#include "al/core/pin.h"
 #include "tests/explore/scenarios/stage.h"
 
 static struct actor target, heir;
@@ -78,6 +79,62 @@ SCENARIO(a_pin_holds_against_a_destroy_while_its_record_is_still_buffered, .pree
 	set_up(explore_choose(2));
 	explore_buffer_stores();
 	explore_race(pin_once, destroy);
+	stage_close();
+}
+
+static void pin_with_a_full_record(void)
+{
+	for (unsigned i = 0; i < PIN_ENTRIES; i++)
+		require_ok(ibal_pin(stage.al.obj, NULL));
+	explore_post(&finished);
+	pin_once();
+}
+
+static void destroy_when_ready(void)
+{
+	explore_await(&finished, 1);
+	destroy();
+}
+
+SCENARIO(a_counted_pin_holds_or_fails_against_a_destroy, .preemptions = 1)
+{
+	set_up(0);
+	explore_race(pin_with_a_full_record, destroy_when_ready);
+	stage_close();
+}
+
+static void survey(void)
+{
+	ibal_obj_t obj;
+
+	require_ok(ibal_obj_create(stage.al.obj, NULL, &obj));
+	require_ok(ibal_destroy_wait(obj, -1));
+}
+
+static void pin_after_a_rest(void)
+{
+	require_ok(ibal_pin(target.obj, NULL));
+	require_ok(ibal_unpin(target.obj));
+	explore_post(&finished);
+	explore_await(&finished, 2);
+	pin_once();
+}
+
+static void sweep_and_destroy(void)
+{
+	explore_await(&finished, 1);
+	explore_post(&finished);
+	survey();
+	destroy();
+}
+
+SCENARIO(a_pin_holds_against_the_sweep_that_drops_its_threads_record, .preemptions = 1)
+{
+	set_up(0);
+	for (unsigned i = 1; i < SURVEYS_PER_SWEEP; i++)
+		survey();
+	explore_buffer_stores();
+	explore_race(pin_after_a_rest, sweep_and_destroy);
 	stage_close();
 }
 
