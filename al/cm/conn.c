@@ -162,9 +162,9 @@ static void transport_closing(void *state)
 
 	if (!conn)
 		return;
-	log_why(conn);
 	if (!is_hung_up(conn) && gate_is_open(ibal_obj_handle(conn->qp)))
 		ibal__qp_disconnect(conn->qp);
+	log_why(conn);
 }
 
 static int transport_teardown(void *state)

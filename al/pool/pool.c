@@ -41,6 +41,7 @@ struct pool_queue {
 };
 
 struct pool {
+	ibal_obj_t handle;
 	ibal_pd_t pd;
 	ibal_mr_t mr; /* owned, and referenced so that held buffers can be sent from to the end */
 	uint32_t lkey, buffer_size, buffers, batch;
@@ -91,6 +92,12 @@ static int pool_pin(ibal_pool_t handle, struct pool **pool)
 
 	*pool = state;
 	return err;
+}
+
+/* For calls that post or log, since on_log may throw. */
+static void unpin(struct pool *const *pool)
+{
+	ibal_unpin((*pool)->handle);
 }
 
 static int pool_fail_null(const char *call, const char *argument)
@@ -360,11 +367,13 @@ static int start_stocking(struct pool *pool, struct pool_queue queue)
 
 static int attach(ibal_pool_t handle, struct pool_queue queue, ibal_pd_t pd, uint64_t outstanding)
 {
-	struct pool *pool;
-	int err = pool_pin(handle, &pool);
+	struct pool *self;
+	int err = pool_pin(handle, &self);
 
 	if (err)
 		return err;
+	struct pool *const pool ON_EXIT(unpin) = self;
+
 	if (pd.obj != pool->pd.obj)
 		err = ibal_set_error(-EXDEV, "cannot attach %s to a queue of another PD",
 				     ibal_obj_name(pool));
@@ -378,7 +387,6 @@ static int attach(ibal_pool_t handle, struct pool_queue queue, ibal_pd_t pd, uin
 				     ibal_obj_name(pool));
 	else
 		err = start_stocking(pool, queue);
-	ibal_unpin(handle.obj);
 	return err;
 }
 
@@ -503,9 +511,9 @@ int ibal_pool_take(ibal_pool_t pool, const struct ibv_wc *wc, struct ibal_buffer
 	err = pool_pin(pool, &self);
 	if (err)
 		return err;
-	err = wc->status == IBV_WC_SUCCESS ? take(self, wc, buffer) : take_failed(self, wc);
-	ibal_unpin(pool.obj);
-	return err;
+	struct pool *const pinned ON_EXIT(unpin) = self;
+
+	return wc->status == IBV_WC_SUCCESS ? take(pinned, wc, buffer) : take_failed(pinned, wc);
 }
 
 int ibal_pool_reclaim(ibal_pool_t pool, const struct ibv_wc *wc, int count)
@@ -520,15 +528,13 @@ int ibal_pool_reclaim(ibal_pool_t pool, const struct ibv_wc *wc, int count)
 	result = pool_pin(pool, &self);
 	if (result)
 		return result;
-	result = reclaim(self, wc, count);
-	ibal_unpin(pool.obj);
-	return result;
+	struct pool *const pinned ON_EXIT(unpin) = self;
+
+	return reclaim(pinned, wc, count);
 }
 
 static int release(struct pool *pool, uint64_t id, bool live)
 {
-	bool last;
-
 	lock_acquire(&pool->lock);
 	if (unlikely(!find(pool, id, POOL_HELD))) {
 		lock_release(&pool->lock);
@@ -538,13 +544,13 @@ static int release(struct pool *pool, uint64_t id, bool live)
 			(uintmax_t)id, ibal_obj_name(pool));
 	}
 	pool_add_free(pool, id);
-	last = --pool->held == 0;
+	/* The caller's own pin or reference keeps the pool. */
+	if (--pool->held == 0)
+		ibal_put(pool->handle);
 	if (live)
 		refill_and_unlock(pool);
 	else
 		lock_release(&pool->lock);
-	if (last)
-		ibal_put(ibal_obj_handle(pool));
 	return 0;
 }
 
@@ -568,9 +574,9 @@ int ibal_pool_release(ibal_pool_t pool, uint64_t id)
 
 	if (unlikely(err))
 		return err == -ESTALE ? release_to_closing(pool, id) : err;
-	err = release(self, id, true);
-	ibal_unpin(pool.obj);
-	return err;
+	struct pool *const pinned ON_EXIT(unpin) = self;
+
+	return release(pinned, id, true);
 }
 
 /* ---- The object ---- */
@@ -701,6 +707,7 @@ static int build(struct pool *pool, ibal_pd_t pd, const struct ibal_pool_attr *a
 {
 	int err;
 
+	pool->handle = ibal_obj_handle(pool);
 	pool->pd = pd;
 	pool->buffer_size = attr->buffer_size ? attr->buffer_size : DEFAULT_BUFFER_SIZE;
 	pool->buffers = attr->buffers ? attr->buffers : DEFAULT_BUFFERS;

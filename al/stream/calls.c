@@ -5,6 +5,11 @@
 
 #define COMPLETIONS_PER_PROCESS 64
 
+static void unpin(struct stream *const *stream)
+{
+	ibal_unpin((*stream)->handle.obj);
+}
+
 static int enter(ibal_stream_t handle, struct stream **stream)
 {
 	void *state;
@@ -17,16 +22,15 @@ static int enter(ibal_stream_t handle, struct stream **stream)
 	return 0;
 }
 
-/* A refused call has changed nothing, and pumping could replace its sentence. */
+/* A refused call has changed nothing, and pumping could replace its error text. */
 static int leave(struct stream *stream, int result)
 {
-	ibal_obj_t handle = stream->handle.obj;
+	struct stream *const pinned ON_EXIT(unpin) = stream;
 
 	if (result < 0)
-		stream_unlock(stream);
+		stream_unlock(pinned);
 	else
-		ibal__stream_leave(stream);
-	ibal_unpin(handle);
+		ibal__stream_leave(pinned);
 	return result;
 }
 
@@ -121,30 +125,24 @@ int ibal_stream_abort(ibal_stream_t stream)
 
 static int process(struct stream *stream, int budget)
 {
-	int count = 0;
-	bool delivers;
+	int count;
 
 	if (budget < 0)
 		return ibal_set_error(-EINVAL, "cannot process %s with a budget of %d",
 				      ibal_obj_name(stream), budget);
 	stream_lock(stream);
 	/* First, so that the QP's handlers leave the callbacks to this call and its budget. */
-	delivers = ibal__stream_begin_delivery(stream);
+	struct delivery delivery ON_EXIT(delivery_unwind) = ibal__stream_begin_delivery(stream);
+
 	stream->protocol.out.push = true;
 	if (stream->phase != PHASE_ENDED) {
 		stream_unlock(stream);
 		ibal_cq_process(stream->cq, COMPLETIONS_PER_PROCESS);
 		stream_lock(stream);
 	}
-	if (delivers)
-		count = ibal__stream_deliver(stream, budget);
+	count = ibal__stream_deliver(&delivery, budget);
 	ibal__stream_leave(stream);
 	return count;
-}
-
-static void unpin(struct stream *const *stream)
-{
-	ibal_unpin((*stream)->handle.obj);
 }
 
 int ibal_stream_process(ibal_stream_t stream, int budget)

@@ -53,13 +53,13 @@ static bool call_user(struct stream *stream)
 	return true;
 }
 
-bool ibal__stream_begin_delivery(struct stream *stream)
+struct delivery ibal__stream_begin_delivery(struct stream *stream)
 {
 	if (stream->delivering)
-		return false;
+		return (struct delivery){ .stream = NULL };
 	stream->delivering = true;
 	stream->deliverer = pthread_self();
-	return true;
+	return (struct delivery){ .stream = stream };
 }
 
 static void end_delivery(struct stream *stream)
@@ -69,33 +69,37 @@ static void end_delivery(struct stream *stream)
 	stream->protocol.out.push = true;
 }
 
-/* If a callback has thrown: does what the callers would have, and leaves the rest to the task. */
-static void unwind_delivery(struct stream *const *in_callback)
+/* The tasks do what the callers that are being unwound would have. */
+COLD void ibal__stream_abandon_delivery(const struct delivery *delivery)
 {
-	struct stream *stream = *in_callback;
+	struct stream *stream = delivery->stream;
 
-	if (likely(!stream))
-		return;
-	ibal_callback_end(stream->handle.obj);
+	if (delivery->in_callback)
+		ibal_callback_end(stream->handle.obj);
 	stream_lock(stream);
 	end_delivery(stream);
-	ibal__stream_leave(stream);
+	ibal_task_defer(&stream->delivery_task);
+	ibal_task_defer(&stream->timer_task);
+	stream_unlock(stream);
 }
 
-int ibal__stream_deliver(struct stream *stream, int budget)
+int ibal__stream_deliver(struct delivery *delivery, int budget)
 {
-	struct stream *in_callback ON_EXIT(unwind_delivery) = NULL;
+	struct stream *stream = delivery->stream;
 	int count = 0;
 
+	if (!stream)
+		return 0;
 	while (count < budget && stream_callback_due(stream) &&
 	       ibal_callback_begin(stream->handle.obj)) {
-		in_callback = stream;
-		count += call_user(in_callback);
-		in_callback = NULL;
+		delivery->in_callback = true;
+		count += call_user(stream);
+		delivery->in_callback = false;
 		ibal_callback_end(stream->handle.obj);
 		stream_lock(stream);
 	}
 	end_delivery(stream);
+	delivery->stream = NULL;
 	return count;
 }
 
@@ -109,11 +113,10 @@ void ibal__stream_leave(struct stream *stream)
 
 void ibal__stream_deliver_and_leave(struct stream *stream)
 {
-	bool delivers = ibal__stream_begin_delivery(stream);
+	struct delivery delivery ON_EXIT(delivery_unwind) = ibal__stream_begin_delivery(stream);
 
 	stream->protocol.out.push = true;
 	ibal__stream_pump(stream);
-	if (delivers)
-		ibal__stream_deliver(stream, STREAM_DELIVERY_BUDGET);
+	ibal__stream_deliver(&delivery, STREAM_DELIVERY_BUDGET);
 	ibal__stream_leave(stream);
 }

@@ -216,13 +216,31 @@ static bool step(struct stream *stream)
 		fetch(stream) || hang_up(stream) || repost_recvs(stream));
 }
 
+/* on_log has thrown in the middle of a step, whose messages count as sent and may not have been. */
+static void abandon_pumping(struct stream *const *pumping)
+{
+	struct stream *stream = *pumping;
+
+	if (likely(!stream))
+		return;
+	stream_lock(stream);
+	stream->pumping = false;
+	ibal__stream_end(stream, -ECONNABORTED,
+			 "on_log threw an exception while the stream posted");
+	stream_schedule_delivery(stream);
+	stream_unlock(stream);
+}
+
 void ibal__stream_pump(struct stream *stream)
 {
 	serve(stream);
 	if (stream->pumping)
 		return;
+	struct stream *pumping ON_EXIT(abandon_pumping) = stream;
+
 	stream->pumping = true;
-	while (step(stream))
+	while (step(pumping))
 		serve(stream);
 	stream->pumping = false;
+	pumping = NULL; /* NOLINT(clang-analyzer-deadcode.DeadStores): the cleanup reads it */
 }

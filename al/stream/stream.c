@@ -44,9 +44,12 @@ static int teardown(void *state)
 	stream_unlock(stream);
 	if (lingers)
 		return ibal_obj_wait(stream, delay_ms, "its connection to close");
-	if (stream->ending.status)
+	/* If on_log throws, this hook runs again. */
+	if (stream->ending.status && !stream->close_logged) {
+		stream->close_logged = true;
 		ibal_log(stream, IBAL_LOG_INFO, "closed without the peer's receipt: %s",
 			 stream->why);
+	}
 	return 0;
 }
 
@@ -191,13 +194,20 @@ static int prepare(struct stream *stream, struct ibal_conn_attr *conn, uint8_t *
 	return 0;
 }
 
-static int commit_or_abort(struct stream *stream, int err, ibal_stream_t *handle)
+static void abort_uncommitted(struct stream *const *stream)
 {
-	if (!err)
-		return ibal_obj_commit(stream, &handle->obj);
-	ibal__stream_link_discard(stream);
-	ibal_obj_abort(stream);
-	return err;
+	if (!*stream)
+		return;
+	ibal__stream_link_discard(*stream);
+	ibal_obj_abort(*stream);
+}
+
+static int commit(struct stream **made, ibal_stream_t *handle)
+{
+	struct stream *stream = *made;
+
+	*made = NULL;
+	return ibal_obj_commit(stream, &handle->obj);
 }
 
 int ibal_stream_connect(ibal_pd_t pd, const struct sockaddr *peer,
@@ -205,7 +215,7 @@ int ibal_stream_connect(ibal_pd_t pd, const struct sockaddr *peer,
 {
 	uint8_t hello[IBAL_PORTABLE_PRIVATE_DATA];
 	struct ibal_conn_attr conn;
-	struct stream *made;
+	struct stream *made ON_EXIT(abort_uncommitted) = NULL;
 	int err = make(pd, attr, stream, &made);
 
 	if (err)
@@ -213,7 +223,7 @@ int ibal_stream_connect(ibal_pd_t pd, const struct sockaddr *peer,
 	err = prepare(made, &conn, hello);
 	if (!err)
 		err = ibal_qp_connect(made->qp, peer, &conn);
-	return commit_or_abort(made, err, stream);
+	return err ? err : commit(&made, stream);
 }
 
 /* The refusal carries a hello, from which a peer of another version can tell what is wrong. */
@@ -244,7 +254,7 @@ int ibal_stream_accept(ibal_pd_t pd, ibal_connreq_t request, const struct ibal_s
 {
 	uint8_t hello[IBAL_PORTABLE_PRIVATE_DATA];
 	struct ibal_conn_attr conn;
-	struct stream *made;
+	struct stream *made ON_EXIT(abort_uncommitted) = NULL;
 	int err = make(pd, attr, stream, &made);
 
 	if (err)
@@ -255,7 +265,7 @@ int ibal_stream_accept(ibal_pd_t pd, ibal_connreq_t request, const struct ibal_s
 		err = prepare(made, &conn, hello);
 	if (!err)
 		err = ibal_qp_accept(made->qp, request, &conn);
-	return commit_or_abort(made, err, stream);
+	return err ? err : commit(&made, stream);
 }
 
 int ibal_stream_get_private_data(const struct ibal_peer *peer, const void **data)

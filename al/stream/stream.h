@@ -103,7 +103,7 @@ struct stream {
 	uint64_t moved_before_idle;	     /* the bytes moved when TIMER_IDLE started */
 	unsigned greetings;
 	struct ibal_stream_counters counters;
-	bool shut, closing, hung_up, has_cq;
+	bool shut, closing, hung_up, has_cq, close_logged;
 	bool pumping, delivering;
 	pthread_t deliverer;
 
@@ -234,13 +234,24 @@ void ibal__stream_end(struct stream *stream, int status, const char *format, ...
 
 /* ---- deliver.c ---- */
 
-/* Makes the calling thread the one that delivers, unless there is one. */
-bool ibal__stream_begin_delivery(struct stream *stream);
-/*
- * Runs callbacks and ends the delivery. Returns the number of operations. Unlocks. If a callback
- * throws, the exception passes on with the delivery ended and the lock released.
- */
-int ibal__stream_deliver(struct stream *stream, int budget);
+/* A thread's turn at calling the user. Keep it in a variable with ON_EXIT(delivery_unwind). */
+struct delivery {
+	struct stream *stream; /* NULL: it is another thread's turn, or this one is over */
+	bool in_callback;
+};
+
+struct delivery ibal__stream_begin_delivery(struct stream *stream);
+/* Runs callbacks and ends the turn. Returns the number of operations. Unlocks. */
+int ibal__stream_deliver(struct delivery *delivery, int budget);
+/* Ends a turn that an exception has cut short. Called without the lock. */
+void ibal__stream_abandon_delivery(const struct delivery *delivery);
+
+static inline void delivery_unwind(const struct delivery *delivery)
+{
+	if (unlikely(delivery->stream))
+		ibal__stream_abandon_delivery(delivery);
+}
+
 /* Pumps, has the dispatcher deliver what is due, and unlocks for good. */
 void ibal__stream_leave(struct stream *stream);
 /* The same, but delivers on this thread if it can. */

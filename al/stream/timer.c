@@ -46,15 +46,14 @@ static bool is_due(const struct stream *stream, enum timer timer)
 /* An answer that has arrived stops the timer. The user's callbacks wait for the dispatcher. */
 static void look_for_answer(struct stream *stream, enum timer timer)
 {
-	const bool delivers = ibal__stream_begin_delivery(stream);
+	struct delivery delivery ON_EXIT(delivery_unwind) = ibal__stream_begin_delivery(stream);
 
 	for (int i = 0; i < POLLS_PER_DEADLINE_STEP && is_due(stream, timer); i++) {
 		stream_unlock(stream);
 		ibal_cq_process(stream->cq, STREAM_SENDS + STREAM_RECVS);
 		stream_lock(stream);
 	}
-	if (delivers)
-		ibal__stream_deliver(stream, 0);
+	ibal__stream_deliver(&delivery, 0);
 }
 
 int ibal__stream_tick(struct stream *stream)

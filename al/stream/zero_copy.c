@@ -59,8 +59,6 @@ static bool register_transfer(struct stream *stream, plan_fn *plan, struct trans
 	err = ibal_mr_create(stream->pd, &attr, &transfer->mr);
 	if (!err)
 		err = ibal_mr_keys(transfer->mr, lkey, rkey);
-	if (err && err != -ESTALE)
-		ibal_log(stream, IBAL_LOG_INFO, "copying instead: %s", ibal_last_error());
 	stream_lock(stream);
 
 	made = !err && stream->phase == PHASE_OPEN && plan(stream, &now) && now.op == op &&
@@ -77,6 +75,11 @@ static bool register_transfer(struct stream *stream, plan_fn *plan, struct trans
 		stream->counters.failed_registrations++;
 	}
 	ibal__op_put(&stream->ops, op);
+	if (err && err != -ESTALE) {
+		stream_unlock(stream);
+		ibal_log(stream, IBAL_LOG_INFO, "copying instead: %s", ibal_last_error());
+		stream_lock(stream);
+	}
 	return made;
 }
 

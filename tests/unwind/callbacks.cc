@@ -34,6 +34,7 @@ struct Host {
 	std::function<void(const ibal_io &)> on_io;
 	std::function<void(const ibal_event &)> on_event;
 	unsigned caught = 0;
+	unsigned lines_until_throw = 0; /* of the log; 0: none throws */
 
 	static Host &of(void *context)
 	{
@@ -44,6 +45,7 @@ struct Host {
 	{
 		sockaddr_in loopback{};
 		ibal_listener_attr attr{};
+		ibal_attr instance{};
 
 		loopback.sin_family = AF_INET;
 		loopback.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
@@ -52,7 +54,15 @@ struct Host {
 		attr.on_request = [](ibal_connreq_t request, const ibal_peer *, void *context) {
 			of(context).on_request(request);
 		};
-		require_ok(ibal_open(nullptr, &al));
+		instance.obj.context = this;
+		instance.log_level = IBAL_LOG_TRACE;
+		instance.on_log = [](ibal_log_level, const char *, void *context) {
+			unsigned &lines = of(context).lines_until_throw;
+
+			if (lines && --lines == 0)
+				throw Thrown{};
+		};
+		require_ok(ibal_open(&instance, &al));
 		require_ok(ibal_dev_open(al, "soft", nullptr, &dev));
 		require_ok(ibal_pd_create(dev, nullptr, &pd));
 		require_ok(ibal_cq_create(dev, nullptr, &cq));
@@ -259,6 +269,44 @@ TEST(a_streams_teardown_finishes_though_on_reclaim_throws)
 	require_eq(host.caught, 3);
 	require_ok(ibal_destroy_wait(streams[0].obj, 10000));
 	host.close();
+}
+
+TEST(whichever_line_on_log_throws_at_a_stream_and_a_pool_can_be_closed)
+{
+	for (unsigned line = 1;; line++) {
+		uint64_t accepted = 0, back = 0;
+		ibal_stream_t another;
+		ibal_pool_attr attr{};
+		ibal_pool_t pool;
+		Host host;
+		const auto streams = host.connect_streams();
+
+		host.on_io = [&](const ibal_io &) { back++; };
+		host.on_request = [](ibal_connreq_t) {};
+		require_ok(ibal_stream_write(streams[0], &one_byte, 1, accepted++));
+		host.run_until([&] { return back == accepted; });
+		attr.buffers = 2;
+		require_ok(ibal_pool_create(host.pd, &attr, &pool));
+
+		host.lines_until_throw = line;
+		/* The write is queued before anything is logged. */
+		host.catching([&] {
+			require_ok(ibal_stream_write(streams[0], &one_byte, 1, accepted++));
+		});
+		host.catching([&] { ibal_stream_process(streams[1], 8); });
+		host.catching([&] { require_ok(ibal_pool_attach_qp(pool, host.make_qp())); });
+		host.catching([&] {
+			require_ok(ibal_stream_connect(host.pd, host.address(), nullptr, &another));
+		});
+		host.run_until([&] { return back == accepted; });
+		host.lines_until_throw = 0;
+		host.close();
+		require_eq(back, accepted);
+		if (!host.caught) {
+			require_gt(line, 64); /* a new stream posts so many receives */
+			return;
+		}
+	}
 }
 
 TEST(a_stream_takes_calls_while_on_io_is_suspended_in_a_fiber)
