@@ -221,6 +221,40 @@ static ALWAYS_INLINE void pass_leave(struct pass pass)
 	unpin_in_record(pass.record, pass.handle);
 }
 
+/* The data path tries these entries, which other pins reach last, and so needs no search. */
+enum pass_entry {
+	PASS_FOR_CALLBACK = PIN_ENTRIES - 3,
+	PASS_FOR_POLL,
+	PASS_FOR_POST,
+};
+
+/*
+ * A pin in one given entry, for a caller that has the handle's slot, which may be NULL. After false
+ * it has set no error, and the caller must try one of the pins above in its place.
+ */
+static ALWAYS_INLINE bool pass_try(struct pass pass, enum pass_entry index, const struct slot *slot)
+{
+	struct pin_entry *entry = &pass.record->entries[index];
+	enum pin_outcome outcome = PIN_NOT_TRIED;
+
+	if (likely(load_relaxed(&entry->handle) == PIN_FREE))
+		outcome = pin_fast(pass.record, entry, slot, pass.handle);
+	if (unlikely(outcome == PIN_TOO_LATE))
+		pin_erase(entry, pass.handle);
+	return likely(outcome == PIN_HELD);
+}
+
+/* A callback that pins and unpins the same handle may have erased this entry, and left another. */
+static ALWAYS_INLINE void pass_end(struct pass pass, enum pass_entry index)
+{
+	struct pin_entry *entry = &pass.record->entries[index];
+
+	if (likely(load_relaxed(&entry->handle) == pass.handle))
+		pin_erase(entry, pass.handle);
+	else
+		ibal_unpin(pass.handle);
+}
+
 static ALWAYS_INLINE void *gate_enter(ibal_obj_t handle, const struct ibal_class *cls, int *err)
 {
 	return pass_enter(pass_for(handle), cls, err);

@@ -12,7 +12,8 @@
 #define FREE_LIST_MAX (UINT32_C(1) << FREE_LIST_INDEX_BITS)
 
 struct shared_record {
-	struct record record;
+	struct ibv_wc record;
+	uint64_t addr;	  /* of the first SGE, if the queue is traced */
 	struct list link; /* it is always on one list, of the free list's user or the one below */
 	/* The device's, or 0 if the device does not have the buffer. */
 	_Atomic uint64_t wr_id;
@@ -33,6 +34,15 @@ struct free_list {
 static inline struct shared_record *shared_record_at(const struct list *link)
 {
 	return container_of(link, struct shared_record, link);
+}
+
+/* A free record may have the result of its last request, which a success does not overwrite. */
+static ALWAYS_INLINE struct ibv_wc *shared_record_begin(struct shared_record *record)
+{
+	record->key_count = 0;
+	record->record.status = IBV_WC_SUCCESS;
+	record->record.vendor_err = record->record.qp_num = 0;
+	return &record->record;
 }
 
 /* Gives the record its number, and returns the wr_id under which free_list_find() finds it. */

@@ -14,7 +14,12 @@
 
 #include "complib/util.h"
 
-/* The last means nothing on an RC QP, and the kernel's own flag for an invalidation has its value.
+/* The most results that one callback gets. */
+#define BATCH 16
+
+/*
+ * The flags under which imm_data has a value. A driver can report an invalidation with the kernel's
+ * own flag, which has the value of IBV_WC_IP_CSUM_OK; that flag means nothing else on an RC QP.
  */
 #define FLAGS_WITH_DATA (IBV_WC_WITH_IMM | IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK)
 
@@ -29,54 +34,43 @@ enum wr_id_kind {
 	WR_ID_SHARED,
 };
 
-/* A post fills it in as a success, so that a send that succeeds needs no second write. */
-struct record {
-	struct ibv_wc wc; /* as the user will get it, but for qp_num */
-	uint64_t addr;	  /* of the first SGE, if the queue is traced */
-	bool silent;	  /* the user does not hear of it; a failure clears this */
-	bool early;	  /* it has finished, and an earlier request has not */
-};
+/*
+ * A record is the ibv_wc that the user will get. A post fills it in as a success, so that a send
+ * that succeeds needs no second write. This status marks a send that the user is not to hear of,
+ * and a failure replaces it.
+ */
+#define RECORD_SILENT ((enum ibv_wc_status)0xff)
 
 /* The device's completion defines little else when its status is bad. */
-static inline void record_fail(struct record *record, enum ibv_wc_status status,
+static inline void record_fail(struct ibv_wc *record, enum ibv_wc_status status,
 			       uint32_t vendor_err)
 {
-	record->wc = (struct ibv_wc){
-		.wr_id = record->wc.wr_id,
+	*record = (struct ibv_wc){
+		.wr_id = record->wr_id,
 		.status = status,
-		.opcode = record->wc.opcode,
+		.opcode = record->opcode,
 		.vendor_err = vendor_err,
+		.qp_num = record->qp_num,
 	};
-	record->silent = false;
 }
 
 /* Turns the device's completion into the request's result. */
-static ALWAYS_INLINE void record_complete(struct record *record, const struct ibv_wc *wc)
+static ALWAYS_INLINE void record_complete(struct ibv_wc *record, const struct ibv_wc *wc,
+					  bool is_receive)
 {
-	struct ibv_wc *result = &record->wc;
-
 	if (unlikely(wc->status != IBV_WC_SUCCESS)) {
 		record_fail(record, wc->status, wc->vendor_err);
-	} else if (wc->wr_id & WR_ID_RECV) {
-		result->status = IBV_WC_SUCCESS;
-		result->opcode = wc->opcode;
-		result->vendor_err = 0;
-		result->byte_len = wc->byte_len;
-		result->imm_data = wc->wc_flags & FLAGS_WITH_DATA ? wc->imm_data : 0;
-		result->src_qp = wc->src_qp;
-		result->wc_flags = wc->wc_flags;
-		result->pkey_index = wc->pkey_index;
-		result->slid = wc->slid;
-		result->sl = wc->sl;
-		result->dlid_path_bits = wc->dlid_path_bits;
+	} else if (is_receive) {
+		record->opcode = wc->opcode;
+		record->byte_len = wc->byte_len;
+		record->imm_data = wc->wc_flags & FLAGS_WITH_DATA ? wc->imm_data : 0;
+		record->src_qp = wc->src_qp;
+		record->wc_flags = wc->wc_flags;
+		record->pkey_index = wc->pkey_index;
+		record->slid = wc->slid;
+		record->sl = wc->sl;
+		record->dlid_path_bits = wc->dlid_path_bits;
 	}
-}
-
-static ALWAYS_INLINE void record_copy_out(const struct record *record, uint32_t qp_num,
-					  struct ibv_wc *wc)
-{
-	*wc = record->wc;
-	wc->qp_num = qp_num;
 }
 
 #endif

@@ -3,36 +3,20 @@
 #include <errno.h>
 #include <stdlib.h>
 
-_Static_assert(sizeof(struct record) == CACHE_LINE, "a record should be one cache line");
-
-int ibal__ring_init(struct ring *ring, uint32_t depth, bool ordered)
+int ibal__ring_init(struct ring *ring, uint32_t depth, bool ordered, bool traced)
 {
-	const size_t count = round_up_pow2(depth);
+	const size_t count = depth ? round_up_pow2(depth + BATCH) : 1;
+	const size_t addr_size = traced ? sizeof(*ring->addrs) : 0;
 
 	ring->depth = depth;
-	ring->mask = (uint32_t)count - 1;
+	ring->mask = count - 1;
 	ring->ordered = ordered;
-	/* calloc() leaves the pages of a deep ring untouched. The extra record is for alignment. */
-	ring->memory = calloc(count + 1, sizeof(struct record));
-	ring->records = (struct record *)round_up_to_line((uintptr_t)ring->memory);
-	return ring->memory ? 0 : -ENOMEM;
-}
-
-/* Only a send's success says anything of the requests before it, and only if they keep order. */
-static bool success_covers_earlier(const struct ring *ring)
-{
-	return ring->ordered && (ring->tag & WR_ID_KIND_MASK) == WR_ID_SEND;
-}
-
-/* Moves done over the requests that had finished early. */
-static void catch_up(struct ring *ring)
-{
-	for (; ring->early && ring_record(ring, ring->done)->early; ring->early--)
-		ring_record(ring, ring->done++)->early = false;
-	if (ring->early)
-		ring->reach = 0;
-	else
-		ring->reach = success_covers_earlier(ring) ? ring->depth : 1;
+	ring->records = calloc(count, sizeof(*ring->records) + addr_size + sizeof(*ring->early));
+	if (!ring->records)
+		return -ENOMEM;
+	ring->addrs = traced ? (uint64_t *)(ring->records + count) : NULL;
+	ring->early = (bool *)(ring->records + count) + count * addr_size;
+	return 0;
 }
 
 void ibal__ring_start(struct ring *ring, enum wr_id_kind kind, uint32_t index, uint64_t first)
@@ -42,56 +26,61 @@ void ibal__ring_start(struct ring *ring, enum wr_id_kind kind, uint32_t index, u
 	store_relaxed(&ring->tail, first);
 	store_relaxed(&ring->head, first);
 	store_relaxed(&ring->retired, first);
-	catch_up(ring);
 }
 
 void ibal__ring_free(struct ring *ring)
 {
-	free(ring->memory);
+	free(ring->records);
 }
 
-static void finish(struct ring *ring, struct record *record)
+static bool *early_flag(const struct ring *ring, uint64_t seq)
 {
-	record->early = true;
-	ring->early++;
-	if (record->wc.status != IBV_WC_SUCCESS)
-		counter_add(&ring->errors, 1);
+	return &ring->early[seq & ring->mask];
+}
+
+/* Moves done over the requests that had finished early. */
+static void catch_up(struct ring *ring)
+{
+	for (; ring->early_count && *early_flag(ring, ring->done); ring->early_count--)
+		*early_flag(ring, ring->done++) = false;
+}
+
+static void finish(struct ring *ring, uint64_t seq, bool failed)
+{
+	*early_flag(ring, seq) = true;
+	ring->early_count++;
+	counter_add(&ring->errors, failed);
 }
 
 /* For requests that will get no completion of their own. */
 static void finish_range(struct ring *ring, uint64_t from, uint64_t to, bool succeeded)
 {
 	for (uint64_t seq = from; seq != to; seq++) {
-		struct record *record = ring_record(ring, seq);
-
-		if (record->early)
+		if (*early_flag(ring, seq))
 			continue;
 		if (!succeeded)
-			record_fail(record, IBV_WC_WR_FLUSH_ERR, 0);
-		finish(ring, record);
+			record_fail(ring_record(ring, seq), IBV_WC_WR_FLUSH_ERR, 0);
+		finish(ring, seq, !succeeded);
 	}
 }
 
-int ibal__ring_complete_unusual(struct ring *ring, uint64_t seq, const struct ibv_wc *wc)
+int ibal__ring_complete(struct ring *ring, const struct ibv_wc *wc)
 {
-	struct record *record = ring_record(ring, seq);
-	enum ibv_wc_status outcome = wc->status;
+	const uint64_t ahead = ring_distance(wc, ring_wr_id(ring, ring->done));
+	const uint64_t seq = ring->done + ahead;
+	const bool is_receive = ring->tag & WR_ID_RECV, succeeded = wc->status == IBV_WC_SUCCESS;
+	const bool overtakes = ring->ordered && ahead;
 
-	if (record->early)
+	if (ahead >= load_acquire(&ring->tail) - ring->done || *early_flag(ring, seq))
 		return RING_STALE;
-	if (ring->ordered && seq != ring->done) {
-		/* The earlier requests are over. A failure can have cut any of them short. */
-		const bool proven = outcome == IBV_WC_SUCCESS && success_covers_earlier(ring);
-
-		finish_range(ring, ring->done, seq, proven);
-		/* The device has lost a receive's completion, and so a message. */
-		if (outcome == IBV_WC_SUCCESS && !proven)
-			outcome = IBV_WC_GENERAL_ERR;
-	}
-	record_complete(record, wc);
-	finish(ring, record);
+	/* The earlier requests are over. A failure can have cut any of them short. */
+	if (overtakes)
+		finish_range(ring, ring->done, seq, succeeded && !is_receive);
+	record_complete(ring_record(ring, seq), wc, is_receive);
+	finish(ring, seq, !succeeded);
 	catch_up(ring);
-	return (int)outcome;
+	/* A receive that is overtaken has lost its message. */
+	return (int)(succeeded && overtakes && is_receive ? IBV_WC_GENERAL_ERR : wc->status);
 }
 
 void ibal__ring_flush(struct ring *ring, uint64_t seq)
@@ -104,9 +93,9 @@ void ibal__ring_flush(struct ring *ring, uint64_t seq)
 void ibal__ring_void(struct ring *ring)
 {
 	for (uint64_t seq = load_relaxed(&ring->head); seq != ring->done; seq++) {
-		struct record *record = ring_record(ring, seq);
+		struct ibv_wc *record = ring_record(ring, seq);
 
-		if (record->wc.status == IBV_WC_SUCCESS) {
+		if (record->status == IBV_WC_SUCCESS) {
 			record_fail(record, IBV_WC_WR_FLUSH_ERR, 0);
 			counter_add(&ring->errors, 1);
 		}

@@ -4,8 +4,9 @@
  *	retired <= head <= done <= tail
  *
  * Requests below tail have been posted, and those below done have finished. Below head their
- * results have been copied out, which frees their records. Below retired their handlers have
- * returned, which frees their MRs.
+ * results have been handed out, which makes room for other posts. Below retired their callbacks
+ * have returned, which frees their MRs. The ring is longer than the depth by a BATCH, so a callback
+ * can read its results where they lie while it posts again.
  *
  * The ring has no lock. One thread at a time may post, and beside it one at a time may do the rest.
  */
@@ -16,26 +17,25 @@
 
 #define RING_SEQ_SHIFT 25
 #define RING_MAX_QUEUES (UINT32_C(1) << (RING_SEQ_SHIFT - WR_ID_KIND_BITS))
-/* From ring_complete(): the completion is doubled or late, and has been ignored. */
+/* From ibal__ring_complete(): the completion is doubled or late, and has been ignored. */
 #define RING_STALE (-1)
 
 struct ring {
-	struct record *records;
-	uint32_t mask, depth;
-	uint32_t tag; /* the low bits of its device wr_ids */
-	/* How many requests one success may finish on the inline path; 0 while any is early. */
-	uint32_t reach;
+	struct ibv_wc *records;
+	uint64_t mask, depth;
+	uint64_t tag; /* the low bits of its device wr_ids */
 	_Atomic uint64_t tail, head, retired;
 	uint64_t done;
+	uint32_t early_count; /* requests that have finished while an earlier one has not */
+	bool ordered;	      /* the device finishes requests in the order of their posting */
 
-	uint32_t early; /* records with that flag */
-	bool ordered;	/* the device finishes requests in the order of their posting */
-	uint64_t first; /* the number at which it began */
+	bool *early;	 /* for each record */
+	uint64_t *addrs; /* for each record, if the queue is traced: its first SGE's */
+	uint64_t first;	 /* the number at which it began */
 	_Atomic uint64_t errors;
-	void *memory;
 };
 
-static ALWAYS_INLINE struct record *ring_record(const struct ring *ring, uint64_t seq)
+static ALWAYS_INLINE struct ibv_wc *ring_record(const struct ring *ring, uint64_t seq)
 {
 	return &ring->records[seq & ring->mask];
 }
@@ -58,70 +58,117 @@ static inline bool ring_is_pending(const struct ring *ring)
 }
 
 /* -ENOMEM. A depth of 0 gives a ring that only counts. */
-int ibal__ring_init(struct ring *ring, uint32_t depth, bool ordered);
+int ibal__ring_init(struct ring *ring, uint32_t depth, bool ordered, bool traced);
 /* Before the first post. Numbers go on from those of the last queue to have had that index. */
 void ibal__ring_start(struct ring *ring, enum wr_id_kind kind, uint32_t index, uint64_t first);
 void ibal__ring_free(struct ring *ring);
 
 /* Finishes as flushed every unfinished request from seq onwards. The device must not have them. */
 void ibal__ring_flush(struct ring *ring, uint64_t seq);
-/* Turns the successes that have not been copied out into flushes. */
+/* Turns the successes that have not been handed out into flushes. */
 void ibal__ring_void(struct ring *ring);
-/* The rest of ring_complete(): failures, and completions that come out of order. */
-int ibal__ring_complete_unusual(struct ring *ring, uint64_t seq, const struct ibv_wc *wc);
+/*
+ * Enters any one of the device's completions. Returns RING_STALE, IBV_WC_SUCCESS, or the status
+ * with which the queue has failed.
+ */
+int ibal__ring_complete(struct ring *ring, const struct ibv_wc *wc);
+
+/* How many requests the completion is beyond the one with that wr_id; huge for another tag. */
+static ALWAYS_INLINE uint64_t ring_distance(const struct ibv_wc *wc, uint64_t wr_id)
+{
+	const uint64_t difference = wc->wr_id - wr_id;
+
+	return difference >> RING_SEQ_SHIFT | difference << (64 - RING_SEQ_SHIFT);
+}
 
 /*
- * Enters one of the device's completions. Returns RING_STALE, IBV_WC_SUCCESS, or the status with
- * which the queue has failed.
+ * Enters the completions from wc onwards for as long as they are this ring's successes, in order.
+ * Returns the first that is not, for ibal__ring_complete() or another ring; or end.
  */
-static ALWAYS_INLINE int ring_complete(struct ring *ring, const struct ibv_wc *wc)
+static ALWAYS_INLINE const struct ibv_wc *ring_complete_run(struct ring *ring,
+							    const struct ibv_wc *wc,
+							    const struct ibv_wc *end,
+							    const bool is_receive)
 {
-	const uint64_t done = ring->done, difference = wc->wr_id - ring_wr_id(ring, done);
-	/* The rotation makes a huge number of any difference in the tag. */
-	const uint64_t ahead = difference >> RING_SEQ_SHIFT | difference << (64 - RING_SEQ_SHIFT);
+	const uint64_t tail = load_acquire(&ring->tail);
+	uint64_t done = ring->done, wr_id = ring_wr_id(ring, done);
 
-	if (unlikely(ahead >= load_acquire(&ring->tail) - done))
-		return RING_STALE;
-	if (unlikely(wc->status != IBV_WC_SUCCESS) || unlikely(ahead >= ring->reach))
-		return ibal__ring_complete_unusual(ring, done + ahead, wc);
-	record_complete(ring_record(ring, done), wc);
-	ring->done = done + ahead + 1;
-	return IBV_WC_SUCCESS;
+	if (unlikely(ring->early_count))
+		return wc;
+	do {
+		if (unlikely(wc->status != IBV_WC_SUCCESS) || unlikely(done == tail))
+			break;
+		if (unlikely(wc->wr_id != wr_id)) {
+			/* A send's success also proves that of the unsignaled sends before it. */
+			if (is_receive || ring_distance(wc, wr_id) >= tail - done || !ring->ordered)
+				break;
+			done += ring_distance(wc, wr_id);
+			wr_id = wc->wr_id;
+		}
+		record_complete(ring_record(ring, done++), wc, is_receive);
+		wr_id += UINT64_C(1) << RING_SEQ_SHIFT;
+	} while (++wc != end);
+	ring->done = done;
+	return wc;
 }
 
 /* Moves the head over silent requests that have finished. */
 static ALWAYS_INLINE void ring_skip_silent(struct ring *ring)
 {
-	const struct record *const records = ring->records;
-	const uint64_t done = ring->done, mask = ring->mask;
+	const uint64_t done = ring->done;
 	uint64_t seq = load_relaxed(&ring->head);
 
-	while (seq != done && records[seq & mask].silent)
-		seq++;
+	while (seq != done) {
+		const struct ibv_wc *const from = ring_record(ring, seq);
+		const struct ibv_wc *const end =
+			from + min_size(done - seq, ring->mask + 1 - (seq & ring->mask));
+		const struct ibv_wc *record = from;
+
+		while (record->status == RECORD_SILENT && ++record != end)
+			;
+		seq += (uint64_t)(record - from);
+		if (record != end)
+			break;
+	}
 	store_release(&ring->head, seq);
 }
 
 /*
- * Copies out up to room results, of requests below end, and returns how many. end is past the head
- * and at most done, and room is at least 1. addrs may be NULL.
+ * Hands out the next results where they lie, up to room, which is from 1 to BATCH. They last until
+ * the head moves again. There must be one at least, and none that is silent.
  */
-static ALWAYS_INLINE int ring_take(struct ring *ring, uint64_t end, uint32_t qp_num,
-				   struct ibv_wc *wc, uint64_t *addrs, int room)
+static ALWAYS_INLINE const struct ibv_wc *ring_lend(struct ring *ring, uint64_t room, int *count)
 {
-	const struct record *const records = ring->records;
+	const uint64_t head = load_relaxed(&ring->head), index = head & ring->mask;
+	uint64_t lent = ring->done - head;
+
+	if (unlikely(lent > 1))
+		lent = min_size(min_size(lent, room), ring->mask + 1 - index);
+	store_release(&ring->head, head + lent);
+	*count = (int)lent;
+	return &ring->records[index];
+}
+
+/*
+ * Copies out up to room results that are not silent, of requests below end, and returns how many.
+ * end is past the head and at most done, and room is at least 1. addrs may be NULL.
+ */
+static ALWAYS_INLINE int ring_take(struct ring *ring, uint64_t end, struct ibv_wc *wc,
+				   uint64_t *addrs, int room)
+{
+	const struct ibv_wc *const records = ring->records;
 	const uint64_t mask = ring->mask;
 	uint64_t seq = load_relaxed(&ring->head);
 	int count = 0;
 
 	do {
-		const struct record *record = &records[seq++ & mask];
+		const uint64_t index = seq++ & mask;
 
-		if (unlikely(record->silent))
+		if (unlikely(records[index].status == RECORD_SILENT))
 			continue;
 		if (addrs)
-			addrs[count] = record->addr;
-		record_copy_out(record, qp_num, wc++);
-		count++;
+			addrs[count] = ring->addrs[index];
+		wc[count++] = records[index];
 	} while (seq != end && count != room);
 	/* Only now may a poster write over the records. */
 	store_release(&ring->head, seq);

@@ -68,5 +68,5 @@ lock_hold ibal__biased_lock_slow(struct biased_lock *lock, bool seeks_bias)
 
 lock_hold ibal__biased_lock_briefly(struct biased_lock *lock)
 {
-	return biased_lock_as(lock, false);
+	return biased_lock_as(lock, this_thread(), false);
 }

@@ -49,30 +49,45 @@ lock_hold ibal__biased_lock_slow(struct biased_lock *lock, bool seeks_bias);
 /* For the control path, which uses a bias that the thread has, and never earns it one. */
 lock_hold ibal__biased_lock_briefly(struct biased_lock *lock);
 
-static ALWAYS_INLINE lock_hold biased_lock_as(struct biased_lock *lock, bool seeks_bias)
+/* Returns NULL unless the thread, which is this_thread(), has the bias. */
+static ALWAYS_INLINE lock_hold biased_lock_try(struct biased_lock *lock, uintptr_t thread)
 {
-	const uintptr_t owner = load_relaxed(&lock->owner), index = owner ^ this_thread();
+	const uintptr_t owner = load_relaxed(&lock->owner), index = owner ^ thread;
+	atomic_bool *flag;
 
-	if (likely(index < BIAS_FLAGS)) {
-		atomic_bool *flag = &lock->flags[index];
+	if (unlikely(index >= BIAS_FLAGS))
+		return NULL;
+	flag = &lock->flags[index];
+	/* A thread can inherit a dead one's id. TSan does not see libc order the two. */
+	if (SANITIZING)
+		(void)load_acquire(flag);
+	store_relaxed(flag, true);
+	/* Raise before looking again; membarrier() makes a full fence of this. */
+	atomic_signal_fence(memory_order_seq_cst);
+	if (likely(load_acquire(&lock->owner) == owner))
+		return flag;
+	store_release(flag, false);
+	return NULL;
+}
 
-		/* A thread can inherit a dead one's id. TSan does not see libc order the two. */
-		if (SANITIZING)
-			(void)load_acquire(flag);
-		store_relaxed(flag, true);
-		/* Raise before looking again; membarrier() makes a full fence of this. */
-		atomic_signal_fence(memory_order_seq_cst);
-		if (likely(load_acquire(&lock->owner) == owner))
-			return flag;
-		store_release(flag, false);
-	}
-	return ibal__biased_lock_slow(lock, seeks_bias);
+static ALWAYS_INLINE lock_hold biased_lock_as(struct biased_lock *lock, uintptr_t thread,
+					      bool seeks_bias)
+{
+	const lock_hold hold = biased_lock_try(lock, thread);
+
+	return likely(hold) ? hold : ibal__biased_lock_slow(lock, seeks_bias);
 }
 
 /* For the data path. The caller has an object pinned, so the barrier reaches its thread. */
 static ALWAYS_INLINE lock_hold biased_lock(struct biased_lock *lock)
 {
-	return biased_lock_as(lock, true);
+	return biased_lock_as(lock, this_thread(), true);
+}
+
+/* The same, for a caller that has this_thread() at hand. */
+static ALWAYS_INLINE lock_hold biased_lock_for(struct biased_lock *lock, uintptr_t thread)
+{
+	return biased_lock_as(lock, thread, true);
 }
 
 static ALWAYS_INLINE void biased_unlock(lock_hold hold)

@@ -14,7 +14,6 @@
 
 #include "al/verbs/shared_queue.h"
 
-#define REAP_BATCH 32
 /* What one run of the task does, before other CQs and teardown have their turn. */
 #define TASK_BUDGET 128
 #define EVENTS_PER_PASS 64
@@ -45,7 +44,7 @@ static bool needs_reaping(const struct queue *queue)
 
 	return queue->waiters.top && queue->cq->mode != IBAL_CQ_DISPATCH && !queue->lent &&
 	       load_relaxed(&ring->head) == ring->done && ring_is_pending(ring) &&
-	       ring_record(ring, ring->done)->silent;
+	       ring_record(ring, ring->done)->status == RECORD_SILENT;
 }
 
 static NOINLINE void serve_waiters(struct queue *queue)
@@ -56,14 +55,19 @@ static NOINLINE void serve_waiters(struct queue *queue)
 		queue->ops->stalled(queue);
 }
 
-/* For a queue whose results are not out with a callback. */
-static ALWAYS_INLINE void retire(struct queue *queue)
+/* For a queue that has no results out with a callback. */
+static ALWAYS_INLINE void retire_to_head(struct queue *queue)
 {
-	if (unlikely(queue->poster.selective))
-		ring_skip_silent(&queue->ring);
 	store_release(&queue->ring.retired, load_relaxed(&queue->ring.head));
 	if (unlikely(queue->waiters.top))
 		serve_waiters(queue);
+}
+
+static ALWAYS_INLINE void retire(struct queue *queue)
+{
+	if (queue->poster.selective)
+		ring_skip_silent(&queue->ring);
+	retire_to_head(queue);
 }
 
 static ALWAYS_INLINE bool has_results(const struct queue *queue)
@@ -141,40 +145,58 @@ static NOINLINE int complete_probe(struct queue *queue, const struct ibv_wc *wc)
 		.status = wc->status == IBV_WC_SUCCESS ? IBV_WC_SUCCESS : IBV_WC_WR_FLUSH_ERR,
 	};
 
-	return ring_complete(&queue->ring, &proxy) == RING_STALE ? RING_STALE : (int)wc->status;
+	return ibal__ring_complete(&queue->ring, &proxy) == RING_STALE ? RING_STALE
+								       : (int)wc->status;
 }
 
-static COLD void note_trouble(struct cq *cq, struct queue *queue, int outcome)
+/* Any one completion that is not part of a run. */
+static NOINLINE void enter_one(struct cq *cq, const struct ibv_wc *wc)
 {
-	if (outcome == RING_STALE) {
+	const enum wr_id_kind kind = wc->wr_id & WR_ID_KIND_MASK;
+	struct queue *queue = kind == WR_ID_SHARED ? queue_by_qp_num(cq, wc->qp_num)
+						   : queue_by_index(cq, wc->wr_id);
+	int outcome = RING_STALE;
+
+	if (likely(queue) && kind == WR_ID_SHARED)
+		outcome = ibal__shared_complete(queue, wc);
+	else if (queue)
+		outcome = kind == WR_ID_PROBE ? complete_probe(queue, wc)
+					      : ibal__ring_complete(&queue->ring, wc);
+	if (unlikely(outcome == RING_STALE)) {
 		counter_add(&cq->stale_entries, 1);
 		return;
 	}
-	cq->urgent = true;
-	queue->ops->failed(queue, (enum ibv_wc_status)outcome);
+	if (unlikely(outcome != IBV_WC_SUCCESS)) {
+		cq->urgent = true;
+		queue->ops->failed(queue, (enum ibv_wc_status)outcome);
+	}
 	advance(cq, queue);
 }
 
-static ALWAYS_INLINE void enter_completion(struct cq *cq, const struct ibv_wc *wc)
+/* Enters the successes of one ring that come next, and returns that queue; or NULL if none do. */
+static ALWAYS_INLINE struct queue *enter_run(struct cq *cq, const struct ibv_wc **next,
+					     const struct ibv_wc *end)
 {
-	const enum wr_id_kind kind = wc->wr_id & WR_ID_KIND_MASK;
-	struct queue *queue;
-	int outcome;
+	const struct ibv_wc *const wc = *next;
+	struct queue *queue = queue_by_index(cq, wc->wr_id);
 
-	if (likely(kind <= WR_ID_RECV)) {
-		queue = queue_by_index(cq, wc->wr_id);
-		outcome = likely(queue) ? ring_complete(&queue->ring, wc) : RING_STALE;
-	} else if (kind == WR_ID_SHARED) {
-		queue = queue_by_qp_num(cq, wc->qp_num);
-		outcome = likely(queue) ? ibal__shared_complete(queue, wc) : RING_STALE;
-	} else {
-		queue = queue_by_index(cq, wc->wr_id);
-		outcome = queue ? complete_probe(queue, wc) : RING_STALE;
+	if (unlikely(!queue))
+		return NULL;
+	*next = wc->wr_id & WR_ID_RECV ? ring_complete_run(&queue->ring, wc, end, true)
+				       : ring_complete_run(&queue->ring, wc, end, false);
+	return likely(*next != wc) ? queue : NULL;
+}
+
+static NOINLINE void enter_all(struct cq *cq, const struct ibv_wc *wc, const struct ibv_wc *end)
+{
+	while (wc != end) {
+		struct queue *queue = enter_run(cq, &wc, end);
+
+		if (likely(queue))
+			advance(cq, queue);
+		else
+			enter_one(cq, wc++);
 	}
-	if (likely(outcome == IBV_WC_SUCCESS))
-		advance(cq, queue);
-	else
-		note_trouble(cq, queue, outcome);
 }
 
 /* A poll that fails loses its batch. One that keeps failing must not keep its caller busy. */
@@ -187,26 +209,30 @@ static COLD int fail_poll(struct cq *cq)
 	return again ? 0 : REAP_BATCH;
 }
 
-/* Polls the device once, into wc, which is only scratch space. Returns how many it gave. */
-static ALWAYS_INLINE int reap_into(struct cq *cq, struct ibv_wc wc[REAP_BATCH])
+/* Returns how many completions the device gave, or a negative number for fail_poll(). */
+static ALWAYS_INLINE int poll_device(struct cq *cq, struct ibv_wc wc[REAP_BATCH])
 {
 	const int count = cq->poll ? cq->poll(cq->native, REAP_BATCH, wc)
 				   : ibv_poll_cq(cq->native, REAP_BATCH, wc);
 
-	if (unlikely(count < 0))
-		return fail_poll(cq);
-	cq->poll_failed = false;
-	counter_add(&cq->entries, (uint64_t)count);
-	for (const struct ibv_wc *end = wc + count; wc != end; wc++)
-		enter_completion(cq, wc);
+	if (likely(count >= 0)) {
+		cq->poll_failed = false;
+		counter_add(&cq->entries, (uint64_t)count);
+	}
 	return count;
 }
 
-static NOINLINE int reap(struct cq *cq)
+/* Polls the device once, and returns how many completions it gave. */
+static ALWAYS_INLINE int reap(struct cq *cq)
 {
 	struct ibv_wc wc[REAP_BATCH];
+	const int count = poll_device(cq, wc);
 
-	return reap_into(cq, wc);
+	if (unlikely(count < 0))
+		return fail_poll(cq);
+	if (count)
+		enter_all(cq, wc, wc + count);
+	return count;
 }
 
 /* ---- Arming ---- */
@@ -293,7 +319,6 @@ void ibal__cq_suspend(struct cq *cq)
 
 void ibal__cq_resume(struct cq *cq)
 {
-	store_relaxed(&cq->most_polls, (uint32_t)cq->native->cqe / REAP_BATCH + 2);
 	if (!cq->needs_suspending)
 		return;
 	set_poll(cq, usual_poll(cq));
@@ -353,7 +378,7 @@ void ibal__cq_map(struct queue *queue)
 {
 	struct cq *cq = queue->cq;
 	lock_hold hold = lock_briefly(cq);
-	struct queue *earlier = queue_by_qp_num(cq, queue->qp_num);
+	struct queue *earlier = queue_by_qp_num(cq, queue->poster.qp_num);
 
 	if (earlier) {
 		/* The device has issued again the number of a QP whose last completions are unread.
@@ -361,11 +386,11 @@ void ibal__cq_map(struct queue *queue)
 		biased_unlock(hold);
 		ibal__cq_reap(cq);
 		hold = lock_briefly(cq);
-		earlier = queue_by_qp_num(cq, queue->qp_num);
+		earlier = queue_by_qp_num(cq, queue->poster.qp_num);
 	}
 	if (earlier)
 		ibal__hash_remove(&cq->by_qp_num, &earlier->by_qp_num);
-	ibal__hash_add(&cq->by_qp_num, &queue->by_qp_num, queue->qp_num);
+	ibal__hash_add(&cq->by_qp_num, &queue->by_qp_num, queue->poster.qp_num);
 	biased_unlock(hold);
 }
 
@@ -549,7 +574,7 @@ static NOINLINE int take_any(struct queue *queue, uint64_t end, struct ibv_wc *w
 {
 	if (queue->member.shared)
 		return ibal__shared_take(queue, end, wc, addrs, room);
-	return ring_take(&queue->ring, end, queue->qp_num, wc, addrs, room);
+	return ring_take(&queue->ring, end, wc, addrs, room);
 }
 
 static COLD int take_and_trace(struct queue *queue, uint64_t end, struct ibv_wc *wc, int room)
@@ -564,11 +589,11 @@ static COLD int take_and_trace(struct queue *queue, uint64_t end, struct ibv_wc 
 /* For whoever has borrowed the queue, and holds no lock. room is at most BATCH. */
 static ALWAYS_INLINE int take(struct queue *queue, uint64_t end, struct ibv_wc *wc, int room)
 {
-	if (likely(queue->plain))
-		return ring_take(&queue->ring, end, queue->qp_num, wc, NULL, room);
-	if (queue->poster.traced)
+	if (unlikely(queue->poster.traced))
 		return take_and_trace(queue, end, wc, room);
-	return ibal__shared_take(queue, end, wc, NULL, room);
+	if (queue->member.shared)
+		return ibal__shared_take(queue, end, wc, NULL, room);
+	return ring_take(&queue->ring, end, wc, NULL, room);
 }
 
 static void end_reclaim(struct queue *const *queue)
@@ -638,39 +663,85 @@ static ALWAYS_INLINE void end_callback(const struct callback *callback)
 }
 
 /*
- * Gives one batch of the first ready queue to its handler. Returns the number of results, or -1 if
- * there is no memory for a pin. It is called and returns under the lock.
+ * Gives one batch of a queue's results to its handler, and returns how many. The queue is off the
+ * ready list, and its object is pinned. It is called and returns under the lock.
  */
-static ALWAYS_INLINE int deliver_batch(struct cq *cq, lock_hold *hold, struct ibv_wc *wc, int room)
+static ALWAYS_INLINE int call_handler(struct cq *cq, lock_hold *hold, struct queue *queue,
+				      uintptr_t thread, int room, const bool plain)
 {
-	struct queue *queue = pop_ready(cq);
 	const uint64_t end = queue->ring.done;
+	const int most = room < BATCH ? room : BATCH;
+	struct ibv_wc copies[BATCH];
+	const struct ibv_wc *wc = copies;
+	int count;
+
+	if (plain)
+		wc = ring_lend(&queue->ring, (uint64_t)most, &count);
+	else
+		queue->lent = true;
+	biased_unlock(*hold);
+	{
+		struct callback callback ON_EXIT(end_callback) = { cq, queue };
+
+		test_hook(HOOK_BATCH_ADMITTED, queue->handle);
+		if (!plain)
+			count = take(queue, end, copies, most);
+		test_hook(HOOK_BATCH_TAKEN, queue->handle);
+		if (likely(queue->on_completion))
+			queue->on_completion((ibal_qp_t){ queue->handle }, wc, count,
+					     queue->context);
+		callback.cq = NULL;
+	}
+	*hold = biased_lock_for(&cq->lock, thread);
+	counter_add(&cq->delivered, (uint64_t)count);
+	if (plain) {
+		retire_to_head(queue);
+		list_if_ready(cq, queue);
+	} else {
+		give_back(cq, queue);
+	}
+	return count;
+}
+
+/* As deliver_batch(), for any queue and any way of pinning. */
+static NOINLINE int deliver_any_batch(struct cq *cq, lock_hold *hold, struct queue *queue, int room)
+{
 	const struct pass pass = pass_for(queue->handle);
 	int count;
 
-	/* Before the lock is dropped: until the QP is pinned, only the lock keeps it in memory. */
 	if (unlikely(!pass_admit(pass))) {
 		/* A closing QP's results are for its teardown to hand back. */
 		queue->paused = !gate_is_open(pass.handle);
 		list_if_ready(cq, queue);
 		return queue->paused ? 0 : -1;
 	}
-	queue->lent = true;
-	biased_unlock(*hold);
-	{
-		struct callback callback ON_EXIT(end_callback) = { cq, queue };
-
-		test_hook(HOOK_BATCH_ADMITTED, pass.handle);
-		count = take(queue, end, wc, room < BATCH ? room : BATCH);
-		test_hook(HOOK_BATCH_TAKEN, pass.handle);
-		if (likely(queue->on_completion))
-			queue->on_completion((ibal_qp_t){ pass.handle }, wc, count, queue->context);
-		callback.cq = NULL;
-	}
-	*hold = biased_lock(&cq->lock);
-	give_back(cq, queue);
+	count = call_handler(cq, hold, queue, (uintptr_t)pass.record, room, false);
 	pass_leave(pass);
-	counter_add(&cq->delivered, (uint64_t)count);
+	return count;
+}
+
+/*
+ * Pins the object of a queue that has results, and calls its handler. Returns the number of
+ * results, or -1 if there is no memory for a pin. Until the pin, only the lock keeps the queue in
+ * memory.
+ */
+static ALWAYS_INLINE int deliver_batch(struct cq *cq, lock_hold *hold, struct queue *queue,
+				       struct pin_record *record, int room)
+{
+	const struct pass pass = { record, queue->handle };
+	int count;
+
+	assume(queue->slot);
+	if (likely(queue->plain) && pass_try(pass, PASS_FOR_CALLBACK, queue->slot)) {
+		count = call_handler(cq, hold, queue, (uintptr_t)record, room, true);
+		pass_end((struct pass){ record, queue->handle }, PASS_FOR_CALLBACK);
+	} else {
+		/* Through a local, so that the caller's can stay in a register. */
+		lock_hold held = *hold;
+
+		count = deliver_any_batch(cq, &held, queue, room);
+		*hold = held;
+	}
 	return count;
 }
 
@@ -727,21 +798,22 @@ static lock_hold arm_for_task(struct cq *cq, lock_hold hold)
 }
 
 /*
- * Runs the handlers of up to budget results, and returns how many. The caller holds the lock and
- * has set "delivering", and gives up both. The dispatcher's turn must leave the CQ armed.
+ * Runs the handlers of up to "left" results, and returns how much of that is left. The caller holds
+ * the lock and has set "delivering", and gives up both. dry says that it has just found the device
+ * empty. The dispatcher's turn must leave the CQ armed.
  */
-static ALWAYS_INLINE int deliver(struct cq *cq, lock_hold hold, int budget, const bool for_task)
+static ALWAYS_INLINE int deliver(struct cq *cq, lock_hold hold, int left, bool dry,
+				 const bool for_task)
 {
-	struct ibv_wc wc[REAP_BATCH];
-	uint32_t polls = load_relaxed(&cq->most_polls); /* 0 once the device has been found empty */
+	struct pin_record *const record = own_record();
+	uint32_t polls = dry ? 0 : load_relaxed(&cq->most_polls);
 	bool must_arm = for_task, more = true;
-	int left = budget;
 
 	if (unlikely(load_relaxed(&cq->has_events)))
 		hold = deliver_events(cq, hold);
 	while (likely(left > 0)) {
 		if (!list_empty(&cq->ready)) {
-			const int count = deliver_batch(cq, &hold, wc, left);
+			const int count = deliver_batch(cq, &hold, pop_ready(cq), record, left);
 
 			if (unlikely(count < 0))
 				break;
@@ -750,7 +822,7 @@ static ALWAYS_INLINE int deliver(struct cq *cq, lock_hold hold, int budget, cons
 			if (must_arm && !polls && count)
 				polls = load_relaxed(&cq->most_polls);
 		} else if (polls) {
-			if (reap_into(cq, wc) < cq->full_poll)
+			if (reap(cq) < cq->full_poll)
 				polls = 0;
 			else if (unlikely(!--polls))
 				break;
@@ -769,7 +841,12 @@ static ALWAYS_INLINE int deliver(struct cq *cq, lock_hold hold, int budget, cons
 	/* After a user's turn, what is still in the device has raised an event of its own. */
 	end_delivery(cq, hold,
 		     (for_task && more) || (cq->mode == IBAL_CQ_DISPATCH && has_backlog(cq)));
-	return budget - left;
+	return left;
+}
+
+static NOINLINE int deliver_for_user(struct cq *cq, lock_hold hold, int left, bool dry)
+{
+	return deliver(cq, hold, left, dry, false);
 }
 
 static COLD int refuse(const struct cq *cq, const char *call, int count)
@@ -781,10 +858,13 @@ static COLD int refuse(const struct cq *cq, const char *call, int count)
 			      cq->mode == IBAL_CQ_POLL ? "ibal_cq_poll" : "ibal_cq_process");
 }
 
-static ALWAYS_INLINE int process(struct cq *cq, int budget)
+/* Most turns are one poll that gives one queue's results. That queue need not join the list. */
+static ALWAYS_INLINE int process(struct cq *cq, int budget, struct pin_record *record)
 {
 	struct cq *const occupied ON_EXIT(cq_leave) = cq_enter(cq);
-	const lock_hold hold = biased_lock(&cq->lock);
+	lock_hold hold = biased_lock_for(&cq->lock, (uintptr_t)record);
+	struct ibv_wc wc[REAP_BATCH];
+	int count, delivered = 0;
 
 	(void)occupied;
 	if (unlikely(cq->delivering)) {
@@ -792,24 +872,66 @@ static ALWAYS_INLINE int process(struct cq *cq, int budget)
 		return 0;
 	}
 	cq->delivering = true;
-	return deliver(cq, hold, budget, false);
+	if (unlikely(has_backlog(cq)) || unlikely(!budget))
+		return budget - deliver_for_user(cq, hold, budget, false);
+	count = poll_device(cq, wc);
+	if (count > 0) {
+		const struct ibv_wc *next = wc, *const end = wc + count;
+		struct queue *queue = enter_run(cq, &next, end);
+
+		if (likely(next == end) && likely(queue->plain) && likely(!queue->paused)) {
+			delivered = deliver_batch(cq, &hold, queue, record, budget);
+			delivered = delivered < 0 ? 0 : delivered;
+		} else {
+			if (queue)
+				advance(cq, queue);
+			if (next != end)
+				enter_all(cq, next, end);
+		}
+	} else if (unlikely(count < 0)) {
+		count = fail_poll(cq);
+	}
+	if (unlikely(has_backlog(cq)) || unlikely(count >= cq->full_poll))
+		return budget -
+		       deliver_for_user(cq, hold, budget - delivered, count < cq->full_poll);
+	end_delivery(cq, hold, false);
+	return delivered;
 }
 
-int ibal_cq_process(ibal_cq_t cq, int budget)
+static ALWAYS_INLINE void end_poll_pass(const struct pass *pass)
+{
+	pass_end(*pass, PASS_FOR_POLL);
+}
+
+static NOINLINE int pin_and_process(ibal_cq_t cq, int budget)
 {
 	const struct pass pass = pass_for(cq.obj);
 	int err;
 	struct cq *state = pass_enter(pass, &ibal__cq_class, &err);
 
-	if (unlikely(!state))
+	if (!state)
 		return err;
 
 	const struct pass pinned ON_EXIT(leave_on_exit) = pass;
 
-	(void)pinned;
-	if (unlikely(state->mode == IBAL_CQ_POLL || budget < 0))
+	if (state->mode == IBAL_CQ_POLL || budget < 0)
 		return refuse(state, "ibal_cq_process", budget);
-	return process(state, budget);
+	return process(state, budget, pinned.record);
+}
+
+int ibal_cq_process(ibal_cq_t cq, int budget)
+{
+	const struct pass pass = pass_for(cq.obj);
+	const struct slot *slot = slot_of(cq.obj);
+
+	if (likely(budget > 0) && pass_try(pass, PASS_FOR_POLL, slot)) {
+		const struct pass pinned ON_EXIT(end_poll_pass) = pass;
+		struct cq *state = slot->state;
+
+		if (likely(slot->cls == &ibal__cq_class) && likely(state->mode != IBAL_CQ_POLL))
+			return process(state, budget, pinned.record);
+	}
+	return pin_and_process(cq, budget);
 }
 
 /* ---- IBAL_CQ_POLL ---- */
@@ -826,7 +948,7 @@ static ALWAYS_INLINE bool has_ready(struct cq *cq)
 	while (!list_empty(&cq->ready)) {
 		struct queue *queue = container_of(cq->ready.next, struct queue, ready);
 
-		if (likely(gate_is_open(queue->handle)))
+		if (likely(slot_is_live(queue->slot, queue->handle)))
 			return true;
 		pop_ready(cq)->paused = true;
 	}
@@ -852,7 +974,6 @@ static ALWAYS_INLINE int poll_results(struct cq *cq, int room, struct ibv_wc *wc
 	const bool in_notice = notices.depth;
 	const lock_hold hold = biased_lock(&cq->lock);
 	uint32_t polls = load_relaxed(&cq->most_polls);
-	struct ibv_wc scratch[REAP_BATCH];
 	struct list passed_over;
 	int count = 0;
 
@@ -863,7 +984,7 @@ static ALWAYS_INLINE int poll_results(struct cq *cq, int room, struct ibv_wc *wc
 		if (!has_ready(cq)) {
 			if (!polls)
 				break;
-			polls = reap_into(cq, scratch) < cq->full_poll ? 0 : polls - 1;
+			polls = reap(cq) < cq->full_poll ? 0 : polls - 1;
 			continue;
 		}
 		queue = pop_ready(cq);
@@ -874,9 +995,8 @@ static ALWAYS_INLINE int poll_results(struct cq *cq, int room, struct ibv_wc *wc
 		/* A batch at a time, so that queues take turns. */
 		const int most = room - count < BATCH ? room - count : BATCH;
 
-		if (likely(queue->plain) && !addrs)
-			count += ring_take(&queue->ring, queue->ring.done, queue->qp_num,
-					   wc + count, NULL, most);
+		if (likely(!queue->member.shared) && !addrs)
+			count += ring_take(&queue->ring, queue->ring.done, wc + count, NULL, most);
 		else
 			count += take_any(queue, queue->ring.done, wc + count,
 					  addrs ? addrs + count : NULL, most);
@@ -1049,7 +1169,7 @@ static void run(void *arg, unsigned reasons)
 	if (cq->mode == IBAL_CQ_POLL || load_relaxed(&cq->inbox.count))
 		hold = call_for_cq(cq, hold);
 	if (cq->mode == IBAL_CQ_DISPATCH)
-		deliver(cq, hold, TASK_BUDGET, true);
+		deliver(cq, hold, TASK_BUDGET, false, true);
 	else
 		end_delivery(cq, hold, cq->mode == IBAL_CQ_POLL && load_relaxed(&cq->has_events));
 }
@@ -1102,7 +1222,6 @@ void ibal__cq_start(struct cq *cq)
 
 	cq->poll = usual_poll(cq);
 	cq->full_poll = traits & ADAPTER_SHORT_POLLS ? 1 : REAP_BATCH;
-	ibal__cq_resume(cq);
 	cq->needs_suspending = cq->domain || (traits & ADAPTER_DESTROY_EXCLUDES_POLL);
 	if (cq->mode == IBAL_CQ_DISPATCH)
 		arm_device(cq, false);

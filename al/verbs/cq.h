@@ -5,6 +5,9 @@
 #include "al/verbs/dev.h"
 #include "al/verbs/queue.h"
 
+/* The most completions that one poll of the device gives. */
+#define REAP_BATCH 32
+
 /* Each queue that gets an index counts on from the last, so old completions match nothing. */
 struct cq_index {
 	uint64_t next_seq;

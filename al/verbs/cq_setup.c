@@ -21,6 +21,11 @@ static int native_size(const struct dev *dev, uint32_t size, bool spare)
 	return wanted < (uint64_t)dev->limits.max_cqe ? (int)wanted : dev->limits.max_cqe;
 }
 
+static void note_native_size(struct cq *cq)
+{
+	store_relaxed(&cq->most_polls, (uint32_t)cq->native->cqe / REAP_BATCH + 2);
+}
+
 static int resize(struct cq *cq, uint32_t size, bool spare)
 {
 	int err;
@@ -29,6 +34,7 @@ static int resize(struct cq *cq, uint32_t size, bool spare)
 		return -EOPNOTSUPP;
 	ibal__cq_suspend(cq);
 	err = dev_provider(cq->dev)->resize_cq(cq->native, native_size(cq->dev, size, spare));
+	note_native_size(cq);
 	ibal__cq_resume(cq);
 	return err;
 }
@@ -202,8 +208,10 @@ static int create_native(struct cq *cq)
 	if (err)
 		err = provider->create_cq(&dev->adapter, size, cq->comp_vector, notify, cq,
 					  &cq->native);
-	if (!err)
+	if (!err) {
+		note_native_size(cq);
 		ibal__cq_start(cq);
+	}
 	return ibal__dev_pinned(dev, err, "create a CQ");
 }
 

@@ -81,23 +81,17 @@ struct key_use *ibal__keys_add(struct key_cache *cache, uint32_t lkey);
 bool ibal__keys_await(const struct ibv_context *context, uint32_t lkey, struct waiter *waiter,
 		      char *name, size_t size);
 
-static ALWAYS_INLINE struct key_use *keys_find(const struct key_cache *cache, uint32_t lkey)
-{
-	/* The node is the first member, so NULL stays NULL. */
-	return (struct key_use *)(void *)hash_find(&cache->by_key, lkey);
-}
-
-/* NULL if there is no memory. */
-static ALWAYS_INLINE struct key_use *keys_get(struct key_cache *cache, uint32_t lkey)
+/* NULL if the cache lacks the key. */
+static ALWAYS_INLINE struct key_use *keys_find(struct key_cache *cache, uint32_t lkey)
 {
 	struct key_use *use = cache->recent;
 
 	if (likely(use->in_cache.key == lkey))
 		return use;
-	use = keys_find(cache, lkey);
-	if (unlikely(!use))
-		return ibal__keys_add(cache, lkey);
-	cache->recent = use;
+	/* The node is the first member, so NULL stays NULL. */
+	use = (struct key_use *)(void *)hash_find(&cache->by_key, lkey);
+	if (likely(use))
+		cache->recent = use;
 	return use;
 }
 

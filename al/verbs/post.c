@@ -30,7 +30,7 @@ void ibal__poster_init(struct poster *poster, const void *object, bool single_th
 	poster->lock = &poster->own_lock;
 	ibal__biased_lock_init(poster->lock, object, single_threaded);
 	poster->capacity = min_u32(poster->depth, STACK_COPIES);
-	poster->careful = poster->traced = ibal_log_enabled(object, IBAL_LOG_TRACE);
+	poster->traced = ibal_log_enabled(object, IBAL_LOG_TRACE);
 	poster->keys.object = object;
 	poster->keys.context = poster->dev->adapter.context;
 	ibal__keys_init(&poster->keys, ((size_t)poster->depth + BATCH) * poster->max_sge);
@@ -41,7 +41,6 @@ void ibal__poster_init_sends(struct poster *poster)
 	const unsigned features = poster->dev->adapter.info.features;
 	const int read_sges = poster->dev->limits.max_sge_rd;
 	uint32_t opcodes = BIT(IBV_WR_SEND) | BIT(IBV_WR_RDMA_WRITE) | BIT(IBV_WR_RDMA_READ);
-	uint32_t plain;
 
 	if (features & IBAL_DEV_IMMEDIATE)
 		opcodes |= BIT(IBV_WR_SEND_WITH_IMM) | BIT(IBV_WR_RDMA_WRITE_WITH_IMM);
@@ -52,25 +51,41 @@ void ibal__poster_init_sends(struct poster *poster)
 	if (features & IBAL_DEV_SEND_WITH_INV)
 		opcodes |= BIT(IBV_WR_SEND_WITH_INV);
 	poster->opcodes = opcodes;
-	plain = poster->traced ? 0 : opcodes & ~ATOMICS;
-	if (has_trait(poster, ADAPTER_NO_FENCED_READ))
-		plain &= ~FETCHES;
-	if (has_trait(poster, ADAPTER_INV_KEY_IN_RKEY))
-		plain &= ~BIT(IBV_WR_SEND_WITH_INV);
-	poster->plain_opcodes = plain;
-	poster->plain_inline_opcodes = plain & ~FETCHES;
 	poster->max_message = poster->dev->max_message;
 	poster->max_read_sge =
 		read_sges > 0 ? min_u32(poster->max_sge, (uint32_t)read_sges) : poster->max_sge;
-	poster->careful |= has_trait(poster, ADAPTER_SIGPIPE);
+}
+
+static bool needs_shield(const struct poster *poster)
+{
+	return poster->opcodes && has_trait(poster, ADAPTER_SIGPIPE);
+}
+
+static uint32_t plain_opcodes_of(const struct poster *poster)
+{
+	uint32_t plain = poster->opcodes & ~ATOMICS;
+
+	if (load_relaxed(&poster->gate) != POSTS_OPEN || poster->traced || needs_shield(poster))
+		return 0;
+	if (!poster->opcodes)
+		return 1;
+	if (poster->no_read_depth || has_trait(poster, ADAPTER_NO_FENCED_READ))
+		plain &= ~FETCHES;
+	if (has_trait(poster, ADAPTER_INV_KEY_IN_RKEY))
+		plain &= ~BIT(IBV_WR_SEND_WITH_INV);
+	return plain;
+}
+
+void ibal__poster_set_gate(struct poster *poster, enum post_gate gate)
+{
+	store_release(&poster->gate, (uint8_t)gate);
+	store_release(&poster->plain_opcodes, plain_opcodes_of(poster));
 }
 
 void ibal__poster_allow_reads(struct poster *poster, bool allowed)
 {
 	poster->no_read_depth = !allowed;
-	/* The full checks then look at the flag. */
-	if (!allowed)
-		poster->plain_opcodes &= ~FETCHES;
+	store_release(&poster->plain_opcodes, plain_opcodes_of(poster));
 }
 
 void ibal__poster_free(struct poster *poster)
@@ -212,14 +227,24 @@ static int drop_empty_sges(enum wr_id_kind kind, struct poster *poster, struct a
 	return 0;
 }
 
+/* The device copies inline data at once, so such a send names no MR. */
 static bool names_keys(enum wr_id_kind kind, const struct any_wr *wr)
 {
 	return kind != WR_ID_SEND ||
 	       !(((const struct ibv_send_wr *)wr)->send_flags & IBV_SEND_INLINE);
 }
 
+static uint64_t *addr_of(enum wr_id_kind kind, struct poster *poster, struct ibv_wc *record)
+{
+	const struct ring *ring = &queue_of(poster)->ring;
+
+	if (kind == WR_ID_SHARED)
+		return &container_of(record, struct shared_record, record)->addr;
+	return &ring->addrs[record - ring->records];
+}
+
 int ibal__post_describe(enum wr_id_kind kind, struct poster *poster, const struct any_wr *wr,
-			struct record *record, struct any_wr *copy, uint32_t index)
+			struct ibv_wc *record, struct any_wr *copy, uint32_t index)
 {
 	const uint64_t first =
 		kind == WR_ID_SHARED ? 0 : load_relaxed(&queue_of(poster)->ring.tail);
@@ -227,17 +252,23 @@ int ibal__post_describe(enum wr_id_kind kind, struct poster *poster, const struc
 
 	if (err)
 		return err;
-	record->addr = wr->num_sge ? wr->sg_list->addr : 0;
+	if (unlikely(poster->traced))
+		*addr_of(kind, poster, record) = wr->num_sge ? wr->sg_list->addr : 0;
 	for (int i = 0; i < wr->num_sge && names_keys(kind, wr); i++) {
-		if (!note_key(kind, poster, wr->sg_list[i].lkey, record, first, first + index))
+		const uint32_t lkey = wr->sg_list[i].lkey;
+		struct key_use *use = keys_find(&poster->keys, lkey);
+
+		use = use ? use : ibal__keys_add(&poster->keys, lkey);
+		if (!use)
 			return -ENOMEM;
+		note_key(kind, use, record, first, first + index);
 	}
 	if (kind == WR_ID_SEND) {
 		const struct ibv_send_wr *send = (const void *)wr;
 		struct ibv_send_wr *send_copy = (void *)copy;
 
-		record->wc.opcode = (enum ibv_wc_opcode)wc_opcodes[send->opcode];
-		record->wc.byte_len = (uint32_t)length_of(wr);
+		record->opcode = (enum ibv_wc_opcode)wc_opcodes[send->opcode];
+		record->byte_len = (uint32_t)length_of(wr);
 		send_copy->wr = send->wr;
 		if (send->opcode == IBV_WR_SEND_WITH_INV &&
 		    has_trait(poster, ADAPTER_INV_KEY_IN_RKEY))
@@ -296,7 +327,7 @@ void ibal__post_finish(struct queue *queue)
 
 /* ---- Refusing a chain ---- */
 
-COLD int ibal__post_refuse_closed(const struct poster *poster)
+static COLD int refuse_closed(const struct poster *poster)
 {
 	const int err = ibal__dev_check(poster->dev);
 
@@ -323,8 +354,8 @@ static void forget_keys(struct poster *poster, const struct any_wr *wr, uint32_t
 	}
 }
 
-COLD int ibal__post_undo(enum wr_id_kind kind, struct poster *poster, const struct any_wr *chain,
-			 uint32_t count, int err)
+int ibal__post_undo(enum wr_id_kind kind, struct poster *poster, const struct any_wr *chain,
+		    uint32_t count, int err)
 {
 	if (kind == WR_ID_SHARED)
 		ibal__shared_undo(shared_of(poster), count);
@@ -441,11 +472,11 @@ COLD int ibal__post_recover(enum wr_id_kind kind, struct poster *poster, const s
 		queue->ops->failed(queue, IBV_WC_WR_FLUSH_ERR);
 	/* A device that is flushing may show a completion before it frees the request's place. */
 	if (load_acquire(&poster->gate) == POSTS_ENDED)
-		return ibal__post_refuse_closed(poster);
+		return refuse_closed(poster);
 	return ibal__dev_result(poster->dev, err, "post the request");
 }
 
-/* ---- Posts that are traced, shielded or repeated ---- */
+/* ---- Posting any chain ---- */
 
 /* No more SGEs than any device takes are read, since the requests have yet to be checked. */
 static void trace_chain(enum wr_id_kind kind, const struct poster *poster, const struct any_wr *wr)
@@ -460,23 +491,66 @@ static void trace_chain(enum wr_id_kind kind, const struct poster *poster, const
 	}
 }
 
-int ibal__post_carefully(enum wr_id_kind kind, struct poster *poster, const struct any_wr *chain)
+static ALWAYS_INLINE void *copies_of(const struct poster *poster, void *stack)
 {
+	return unlikely(poster->copies) ? poster->copies : stack;
+}
+
+static ALWAYS_INLINE int post_any_as(const enum wr_id_kind kind, struct poster *poster,
+				     const struct any_wr *chain)
+{
+	const bool shielded = needs_shield(poster);
 	struct ibv_send_wr stack[STACK_COPIES];
 	struct sigpipe_shield shield;
 	lock_hold hold;
 	int result;
 
 	/* Beforehand: once the device has a request, another thread may free it. */
-	if (poster->traced)
+	if (unlikely(poster->traced))
 		trace_chain(kind, poster, chain);
-	shield = ibal__sigpipe_raise_shield(kind == WR_ID_SEND &&
-					    has_trait(poster, ADAPTER_SIGPIPE));
+	if (unlikely(shielded))
+		shield = ibal__sigpipe_raise_shield(true);
 	hold = biased_lock(poster->lock);
 	do
-		result = post_chain(kind, poster, chain, stack);
+		result = likely(load_acquire(&poster->gate) == POSTS_OPEN)
+				 ? post_locked(kind, POST_ANY, poster, chain,
+					       copies_of(poster, stack))
+				 : refuse_closed(poster);
 	while (result == POST_AGAIN);
 	biased_unlock(hold);
-	ibal__sigpipe_lower_shield(shield);
+	if (unlikely(shielded))
+		ibal__sigpipe_lower_shield(shield);
 	return result;
+}
+
+static NOINLINE int post_any(enum wr_id_kind kind, struct poster *poster, const void *chain)
+{
+	return kind == WR_ID_SEND ? post_any_as(WR_ID_SEND, poster, chain)
+				  : post_any_as(kind, poster, chain);
+}
+
+static ALWAYS_INLINE int post(const enum wr_id_kind kind, struct poster *poster,
+			      const struct any_wr *chain)
+{
+	struct ibv_send_wr stack[STACK_COPIES];
+	const lock_hold hold = biased_lock(poster->lock);
+	const int result = post_locked(kind, POST_PLAIN, poster, chain, copies_of(poster, stack));
+
+	biased_unlock(hold);
+	return likely(result != POST_AGAIN) ? result : post_any(kind, poster, chain);
+}
+
+int ibal__post_sends(struct poster *poster, const struct ibv_send_wr *chain)
+{
+	return post(WR_ID_SEND, poster, (const struct any_wr *)chain);
+}
+
+int ibal__post_recvs(struct poster *poster, const struct ibv_recv_wr *chain)
+{
+	return post(WR_ID_RECV, poster, (const struct any_wr *)chain);
+}
+
+int ibal__post_shared(struct poster *poster, const struct ibv_recv_wr *chain)
+{
+	return post(WR_ID_SHARED, poster, (const struct any_wr *)chain);
 }

@@ -3,7 +3,8 @@
  * request, records it, notes its keys and copies it under a wr_id of ours. Then the device gets the
  * copies in one call. A post never looks again at a request that the device has.
  *
- * The kind of queue is a constant wherever this is inlined, so each kind pays only for its own.
+ * The kind of queue and the form of the loop are constants wherever it is inlined, so a post pays
+ * only for what it uses.
  */
 #ifndef AL_VERBS_POST_H
 #define AL_VERBS_POST_H
@@ -15,8 +16,19 @@
 
 #define STACK_COPIES 32
 #define PLAIN_FLAGS ((unsigned)(IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED))
-/* The chain did not fit, and something has changed since: post it again. */
+/* Nothing has been done: post the chain again, by POST_ANY. */
 #define POST_AGAIN 1
+
+/*
+ * A plain request has one SGE that is not empty, with a key that the queue has named before, and
+ * passes the inline checks. The first two forms call nothing but the device, and give up with
+ * POST_AGAIN at any other request and at a full queue.
+ */
+enum post_form {
+	POST_ONE_PLAIN,
+	POST_PLAIN,
+	POST_ANY,
+};
 
 /* Both kinds of work request begin with the four fields of a receive. */
 struct __attribute__((may_alias)) any_wr {
@@ -30,9 +42,16 @@ struct __attribute__((may_alias)) any_wr {
 void ibal__poster_init(struct poster *poster, const void *object, bool single_threaded);
 /* After that, for a send queue. */
 void ibal__poster_init_sends(struct poster *poster);
+/* Any thread may call these two, one at a time, without the post lock. */
+void ibal__poster_set_gate(struct poster *poster, enum post_gate gate);
 /* Whether the QP's read depth is more than 0. */
 void ibal__poster_allow_reads(struct poster *poster, bool allowed);
 void ibal__poster_free(struct poster *poster);
+
+/* Posts the whole chain or none of it, for a caller that has the poster's object pinned. */
+int ibal__post_sends(struct poster *poster, const struct ibv_send_wr *chain);
+int ibal__post_recvs(struct poster *poster, const struct ibv_recv_wr *chain);
+int ibal__post_shared(struct poster *poster, const struct ibv_recv_wr *chain);
 
 /* Posts a probe, if queue_needs_probe(). */
 void ibal__post_probe(struct queue *queue);
@@ -42,13 +61,11 @@ void ibal__post_probe(struct queue *queue);
  */
 void ibal__post_finish(struct queue *queue);
 
-/* The rest is for post() alone. */
+/* The rest is for post_chain() alone. */
 
-int ibal__post_carefully(enum wr_id_kind kind, struct poster *poster, const struct any_wr *chain);
-/* As describe(), for any request. index is its place in the chain. */
+/* Checks any request, and completes its record and its copy. index is its place in the chain. */
 int ibal__post_describe(enum wr_id_kind kind, struct poster *poster, const struct any_wr *wr,
-			struct record *record, struct any_wr *copy, uint32_t index);
-int ibal__post_refuse_closed(const struct poster *poster);
+			struct ibv_wc *record, struct any_wr *copy, uint32_t index);
 /* The ring, or the room for copies, has run out after that many requests. */
 int ibal__post_refuse_full(enum wr_id_kind kind, struct poster *poster, const struct any_wr *chain,
 			   uint32_t recorded);
@@ -74,14 +91,50 @@ static ALWAYS_INLINE size_t wr_size(enum wr_id_kind kind)
 	return kind == WR_ID_SEND ? sizeof(struct ibv_send_wr) : sizeof(struct ibv_recv_wr);
 }
 
-/* Returns false if there is no memory. */
-static ALWAYS_INLINE bool note_key(enum wr_id_kind kind, struct poster *poster, uint32_t lkey,
-				   struct record *record, uint64_t first, uint64_t seq)
+/* ibal__post_undo(), with no call where there is nothing to do. */
+static ALWAYS_INLINE int undo(enum wr_id_kind kind, struct poster *poster,
+			      const struct any_wr *chain, uint64_t count, int err)
 {
-	struct key_use *use = keys_get(&poster->keys, lkey);
+	return count || err < 0 ? ibal__post_undo(kind, poster, chain, (uint32_t)count, err) : err;
+}
 
-	if (unlikely(!use))
+/* What the inline checks read of a request: once, since the compiler cannot rule out aliasing. */
+struct plain_wr {
+	uint32_t length, lkey;
+	unsigned opcode, flags;
+};
+
+/* The checks that most requests need. */
+static ALWAYS_INLINE bool read_plain(enum wr_id_kind kind, const struct poster *poster,
+				     const struct any_wr *wr, uint32_t opcodes,
+				     struct plain_wr *plain)
+{
+	const struct ibv_send_wr *send = (const struct ibv_send_wr *)wr;
+	const struct ibv_sge *sge = wr->sg_list;
+
+	plain->flags = kind == WR_ID_SEND ? send->send_flags : 0;
+	if (unlikely(wr->num_sge != 1) || unlikely(!sge))
 		return false;
+	plain->length = sge->length;
+	plain->lkey = sge->lkey;
+	if (kind != WR_ID_SEND)
+		return likely(opcodes) && likely(plain->length);
+	plain->opcode = send->opcode;
+	/* The four flags that we know are the low bits, so one test bounds them and the opcode. */
+	if (unlikely((plain->opcode | plain->flags) > (PLAIN_FLAGS | IBV_SEND_INLINE)) ||
+	    unlikely(!(opcodes >> plain->opcode & 1)))
+		return false;
+	/* A length of 0 wraps round. */
+	if (plain->flags & IBV_SEND_INLINE)
+		return likely(plain->opcode != IBV_WR_RDMA_READ) &&
+		       likely(plain->length - 1 < poster->max_inline);
+	return likely(plain->length - 1 < poster->max_message);
+}
+
+/* Request seq, of a post that began at first, names the key. */
+static ALWAYS_INLINE void note_key(enum wr_id_kind kind, struct key_use *use, struct ibv_wc *record,
+				   uint64_t first, uint64_t seq)
+{
 	if (kind == WR_ID_SHARED) {
 		struct shared_record *shared = container_of(record, struct shared_record, record);
 
@@ -90,65 +143,38 @@ static ALWAYS_INLINE bool note_key(enum wr_id_kind kind, struct poster *poster, 
 	} else {
 		key_use_note(use, first, seq);
 	}
+}
+
+/* Checks a plain request, notes its key and completes its record. Returns false for any other. */
+static ALWAYS_INLINE bool describe_plain(enum wr_id_kind kind, struct poster *poster,
+					 const struct any_wr *wr, uint32_t opcodes,
+					 struct plain_wr *plain, struct ibv_wc *record,
+					 uint64_t first, uint64_t seq)
+{
+	if (unlikely(!read_plain(kind, poster, wr, opcodes, plain)))
+		return false;
+	if (!(plain->flags & IBV_SEND_INLINE)) {
+		struct key_use *use = keys_find(&poster->keys, plain->lkey);
+
+		if (unlikely(!use))
+			return false;
+		note_key(kind, use, record, first, seq);
+	}
+	if (kind == WR_ID_SEND) {
+		record->opcode = (enum ibv_wc_opcode)wc_opcodes[plain->opcode];
+		record->byte_len = plain->length;
+	}
 	return true;
 }
 
-/* Whether a send with one SGE of that length is sound, by the checks that most sends need. */
-static ALWAYS_INLINE bool is_plain_send(const struct poster *poster, const struct ibv_send_wr *wr,
-					uint32_t length, bool is_inline)
+/* A send's other bytes are for atomics, and for opcodes that we refuse. */
+static ALWAYS_INLINE void copy_request(enum wr_id_kind kind, struct any_wr *copy,
+				       const struct any_wr *wr)
 {
-	const unsigned opcode = wr->opcode;
-	const uint32_t opcodes =
-		is_inline ? poster->plain_inline_opcodes : load_relaxed(&poster->plain_opcodes);
+	const size_t end = kind == WR_ID_SEND ? offsetof(struct ibv_send_wr, wr.atomic.rkey)
+					      : sizeof(struct ibv_recv_wr);
 
-	/* A length of 0 wraps round, and so is not plain. */
-	return likely(opcode < 32) && likely(opcodes >> opcode & 1) &&
-	       likely(!(wr->send_flags & ~(PLAIN_FLAGS | (is_inline ? IBV_SEND_INLINE : 0U)))) &&
-	       likely(length - 1 < (is_inline ? poster->max_inline : poster->max_message));
-}
-
-/* Checks a request, and completes its record and its copy. Returns 0, or an error. */
-static ALWAYS_INLINE int describe(enum wr_id_kind kind, struct poster *poster, uint64_t first,
-				  uint64_t seq, const struct any_wr *wr, struct record *record,
-				  struct any_wr *copy)
-{
-	const struct ibv_send_wr *send = (const struct ibv_send_wr *)wr;
-	const struct ibv_sge *sge = wr->sg_list;
-
-	if (likely(wr->num_sge == 1) && likely(sge)) {
-		if (kind != WR_ID_SEND) {
-			if (likely(sge->length) && likely(!poster->traced))
-				return note_key(kind, poster, sge->lkey, record, first, seq)
-					       ? 0
-					       : -ENOMEM;
-		} else if (send->send_flags & IBV_SEND_INLINE) {
-			/* The device copies the data at once, so the request names no MR. */
-			if (likely(is_plain_send(poster, send, sge->length, true))) {
-				record->wc.opcode = (enum ibv_wc_opcode)wc_opcodes[send->opcode];
-				record->wc.byte_len = sge->length;
-				return 0;
-			}
-		} else if (likely(is_plain_send(poster, send, sge->length, false))) {
-			record->wc.opcode = (enum ibv_wc_opcode)wc_opcodes[send->opcode];
-			record->wc.byte_len = sge->length;
-			return note_key(kind, poster, sge->lkey, record, first, seq) ? 0 : -ENOMEM;
-		}
-	}
-	return ibal__post_describe(kind, poster, wr, record, copy, (uint32_t)(seq - first));
-}
-
-/* Decides whether the user and the device are to signal a send. */
-static ALWAYS_INLINE void choose_signal(const struct poster *poster, struct record *record,
-					struct ibv_send_wr *copy, unsigned flags, uint64_t seq,
-					uint64_t *signaled)
-{
-	if (unlikely(poster->selective)) {
-		record->silent = !(flags & IBV_SEND_SIGNALED);
-		if (record->silent && seq + 1 - *signaled < poster->signal_every)
-			return;
-		*signaled = seq + 1;
-	}
-	copy->send_flags = flags | IBV_SEND_SIGNALED;
+	memcpy(&copy->sg_list, &wr->sg_list, end - offsetof(struct any_wr, sg_list));
 }
 
 static ALWAYS_INLINE int post_to_device(enum wr_id_kind kind, void *native, void *copies,
@@ -161,98 +187,137 @@ static ALWAYS_INLINE int post_to_device(enum wr_id_kind kind, void *native, void
 	return ibv_post_srq_recv(native, copies, (struct ibv_recv_wr **)bad);
 }
 
-/* Under the post lock. stack has room for STACK_COPIES. It may return POST_AGAIN. */
-static ALWAYS_INLINE int post_chain(const enum wr_id_kind kind, struct poster *poster,
-				    const struct any_wr *chain, void *stack)
+/*
+ * Under the post lock. copies has room for poster->capacity requests, or with POST_ONE_PLAIN for
+ * one. selective is poster->selective.
+ */
+static ALWAYS_INLINE int post_chain(const enum wr_id_kind kind, const enum post_form form,
+				    const bool selective, struct poster *poster,
+				    const struct any_wr *chain, struct any_wr *copies)
 {
-	struct shared_queue *const shared = kind == WR_ID_SHARED ? shared_of(poster) : NULL;
-	struct ring *const ring = kind == WR_ID_SHARED ? NULL : &queue_of(poster)->ring;
-	const uint64_t first = shared ? shared->next_seq : load_relaxed(&ring->tail);
-	const uint64_t room = shared ? shared_room(shared) : ring_room(ring, first);
-	const uint64_t limit = first + min_size(room, poster->capacity);
-	struct any_wr *const copies = unlikely(poster->copies) ? poster->copies : stack;
+	const bool one = form == POST_ONE_PLAIN, is_shared = kind == WR_ID_SHARED;
+	struct shared_queue *const shared = shared_of(poster);
+	struct ring *const ring = &queue_of(poster)->ring;
+	const uint32_t opcodes = load_acquire(&poster->plain_opcodes);
+	const uint64_t first = is_shared ? shared->next_seq : load_relaxed(&ring->tail);
+	const uint64_t full =
+		is_shared ? first + shared_room(shared) : load_acquire(&ring->head) + ring->depth;
+	const uint64_t limit = one ? full : first + min_size(full - first, poster->capacity);
+	uint64_t seq = first, signaled = selective ? load_relaxed(&poster->signaled) : 0;
+	struct list *place = is_shared ? &shared->stash : NULL;
 	struct any_wr *copy = copies;
-	struct list *place = shared ? &shared->stash : NULL;
-	uint64_t seq = first, signaled;
 	void *bad = NULL;
-	int result;
+	int err = POST_AGAIN;
 
-	if (unlikely(load_acquire(&poster->gate) != POSTS_OPEN))
-		return ibal__post_refuse_closed(poster);
-	signaled = kind == WR_ID_SEND ? load_relaxed(&poster->signaled) : 0;
 	for (const struct any_wr *wr = chain;; copy = copy->next) {
-		const uint32_t count = (uint32_t)(seq - first);
-		struct record *record;
+		const struct any_wr *const next = one ? NULL : wr->next;
+		struct plain_wr plain;
+		struct ibv_wc *record;
 
+		if (unlikely(seq == limit) && form == POST_ANY)
+			return ibal__post_refuse_full(kind, poster, chain, (uint32_t)(seq - first));
 		if (unlikely(seq == limit))
-			return ibal__post_refuse_full(kind, poster, chain, count);
-		/* A send's other bytes are for atomics, and for opcodes that we refuse. */
-		memcpy(&copy->sg_list, &wr->sg_list,
-		       (kind == WR_ID_SEND ? offsetof(struct ibv_send_wr, wr.atomic.rkey)
-					   : sizeof(struct ibv_recv_wr)) -
-			       offsetof(struct any_wr, sg_list));
-		if (shared) {
-			if (unlikely(place->next == &shared->stash) && ibal__shared_restock(shared))
-				return ibal__post_undo(kind, poster, chain, count, -ENOMEM);
+			return undo(kind, poster, chain, seq - first, POST_AGAIN);
+		if (is_shared) {
+			if (unlikely(place->next == &shared->stash) &&
+			    (form != POST_ANY || (err = ibal__shared_restock(shared))))
+				return undo(kind, poster, chain, seq - first, err);
 			place = place->next;
-			record = &shared_record_at(place)->record;
-			shared_record_at(place)->key_count = 0;
-			copy->wr_id = shared_record_issue(shared_record_at(place), seq);
+			record = shared_record_begin(shared_record_at(place));
 		} else {
 			record = ring_record(ring, seq);
-			copy->wr_id = ring_wr_id(ring, seq);
 		}
-		record->wc.wr_id = wr->wr_id;
+
+		if (likely(describe_plain(kind, poster, wr, opcodes, &plain, record, first, seq))) {
+			copy_request(kind, copy, wr);
+		} else if (form == POST_ANY) {
+			copy_request(kind, copy, wr);
+			err = ibal__post_describe(kind, poster, wr, record, copy,
+						  (uint32_t)(seq - first));
+			if (err)
+				return undo(kind, poster, chain, seq - first + 1, err);
+		} else {
+			return undo(kind, poster, chain, seq - first, POST_AGAIN);
+		}
+		record->wr_id = wr->wr_id;
+		if (!is_shared)
+			record->qp_num = poster->qp_num;
 		if (kind != WR_ID_SEND)
-			record->wc.opcode = IBV_WC_RECV;
-		result = describe(kind, poster, first, seq, wr, record, copy);
-		if (unlikely(result))
-			return ibal__post_undo(kind, poster, chain, count + 1, result);
-		if (kind == WR_ID_SEND)
-			choose_signal(poster, record, (struct ibv_send_wr *)copy,
-				      ((const struct ibv_send_wr *)wr)->send_flags, seq, &signaled);
+			record->opcode = IBV_WC_RECV;
+		copy->wr_id = is_shared ? shared_record_issue(shared_record_at(place), seq)
+					: ring_wr_id(ring, seq);
 		seq++;
-		wr = wr->next;
-		if (!wr)
+
+		if (kind == WR_ID_SEND) {
+			const bool silent = selective && !(plain.flags & IBV_SEND_SIGNALED);
+
+			if (selective)
+				record->status = silent ? RECORD_SILENT : IBV_WC_SUCCESS;
+			/* Leave a silent tail only where a probe can push it out, and fits. */
+			if (!silent || seq - signaled >= poster->signal_every ||
+			    (!next && (!poster->can_probe || seq == full))) {
+				((struct ibv_send_wr *)copy)->send_flags =
+					plain.flags | IBV_SEND_SIGNALED;
+				signaled = seq;
+			}
+		}
+		if (!next)
 			break;
 		copy->next = (struct any_wr *)((char *)copy + wr_size(kind));
+		wr = next;
 	}
 	copy->next = NULL;
 
-	if (kind == WR_ID_SEND && unlikely(poster->selective)) {
-		/* Leave a silent tail only where a probe can push it out, and never in a full ring.
-		 */
-		if (!poster->can_probe || seq - first == room) {
-			((struct ibv_send_wr *)copy)->send_flags |= IBV_SEND_SIGNALED;
-			signaled = seq;
-		}
+	if (selective)
 		store_relaxed(&poster->signaled, signaled);
-	}
-	if (shared)
+	if (is_shared)
 		ibal__shared_publish(shared, place, (uint32_t)(seq - first));
 	else
 		store_release(&ring->tail, seq);
 	test_hook(HOOK_POST_RECORDED, poster->handle);
-	result = post_to_device(kind, poster->native, copies, &bad);
-	if (unlikely(result || bad))
-		return ibal__post_recover(kind, poster, chain, copies, result, bad);
+	err = post_to_device(kind, poster->native, copies, &bad);
+	if (unlikely(err) || unlikely(bad))
+		return ibal__post_recover(kind, poster, chain, copies, err, bad);
 	test_hook(HOOK_POST_DONE, poster->handle);
 	return 0;
 }
 
-/* Takes the whole chain or none of it. stack has room for STACK_COPIES of the kind. */
-static ALWAYS_INLINE int post(const enum wr_id_kind kind, struct poster *poster, const void *chain,
-			      void *stack)
+static ALWAYS_INLINE int post_locked(const enum wr_id_kind kind, const enum post_form form,
+				     struct poster *poster, const void *chain, void *copies)
 {
+	if (kind == WR_ID_SEND && poster->selective)
+		return post_chain(kind, form, true, poster, chain, copies);
+	return post_chain(kind, form, false, poster, chain, copies);
+}
+
+/*
+ * The whole of a public call, for a request with no next, from the thread that has the lock's bias.
+ * The poster is at that offset in the state of an object of that class. It may return POST_AGAIN.
+ */
+static ALWAYS_INLINE int post_one(const enum wr_id_kind kind, ibal_obj_t handle,
+				  const struct ibal_class *cls, size_t offset, const void *wr)
+{
+	const struct pass pass = pass_for(handle);
+	const struct slot *slot = slot_of(handle);
 	int result = POST_AGAIN;
 
-	if (likely(!poster->careful)) {
-		const lock_hold hold = biased_lock(poster->lock);
+	if (unlikely(!pass_try(pass, PASS_FOR_POST, slot)))
+		return result;
+	if (likely(slot->cls == cls)) {
+		struct poster *poster = (struct poster *)(void *)((char *)slot->state + offset);
+		struct cq *const occupied ON_EXIT(cq_leave) =
+			kind == WR_ID_SHARED ? NULL : cq_enter(queue_of(poster)->cq);
+		const lock_hold hold = biased_lock_try(poster->lock, (uintptr_t)pass.record);
+		struct ibv_send_wr copy;
 
-		result = post_chain(kind, poster, chain, stack);
-		biased_unlock(hold);
+		(void)occupied;
+		if (likely(hold)) {
+			result = post_locked(kind, POST_ONE_PLAIN, poster, wr, &copy);
+			biased_unlock(hold);
+		}
 	}
-	return likely(result != POST_AGAIN) ? result : ibal__post_carefully(kind, poster, chain);
+	pin_erase(&pass.record->entries[PASS_FOR_POST], handle);
+	return result;
 }
 
 #endif

@@ -91,7 +91,7 @@ static void dump(void *state, struct ibal_dumper *dumper)
 	struct ibal_qp_counters counters;
 
 	fill_counters(state, &counters);
-	ibal_dump_number(dumper, "qp_num", qp->sq.qp_num);
+	ibal_dump_number(dumper, "qp_num", qp->sq.poster.qp_num);
 	ibal_dump_string(dumper, "connection", now >= QP_ENDING ? "ended" : sending);
 	ibal_dump_number(dumper, "sends", counters.sends_posted - counters.sends_returned);
 	if (!qp->srq)
@@ -114,6 +114,7 @@ static void prepare_queue(struct qp *qp, struct queue *queue, struct cq *cq,
 {
 	queue->cq = cq;
 	queue->handle = ibal_obj_handle(qp);
+	queue->slot = slot_of(queue->handle);
 	queue->on_completion = attr->on_completion;
 	queue->context = attr->obj.context;
 	queue->poster.dev = qp->dev;
@@ -222,6 +223,20 @@ static void set_signaling(struct qp *qp, const struct ibal_qp_attr *attr)
 		qp->sq.probe_slots = PROBE_SLOTS;
 }
 
+static bool is_single_threaded(const struct qp *qp)
+{
+	return qp->sq.cq->single_threaded && qp->rq.cq->single_threaded;
+}
+
+static void set_up_posters(struct qp *qp)
+{
+	ibal__poster_init(&qp->sq.poster, qp, is_single_threaded(qp));
+	ibal__poster_init_sends(&qp->sq.poster);
+	ibal__poster_init(&qp->rq.poster, qp, is_single_threaded(qp));
+	if (!qp->srq)
+		ibal__poster_set_gate(&qp->rq.poster, POSTS_OPEN);
+}
+
 static int configure(struct qp *qp, const struct ibal_qp_attr *attr)
 {
 	int err = check_parents(qp);
@@ -230,14 +245,11 @@ static int configure(struct qp *qp, const struct ibal_qp_attr *attr)
 	qp->on_event = attr->on_event;
 	if (!err)
 		err = set_sizes(qp, &attr->cap);
-	if (!err)
-		set_signaling(qp, attr);
-	return err ? err : ibal__qp_set_path(qp, attr->port, &attr->path);
-}
-
-static bool is_single_threaded(const struct qp *qp)
-{
-	return qp->sq.cq->single_threaded && qp->rq.cq->single_threaded;
+	if (err)
+		return err;
+	set_signaling(qp, attr);
+	set_up_posters(qp);
+	return ibal__qp_set_path(qp, attr->port, &attr->path);
 }
 
 static int set_up_queue(struct qp *qp, struct queue *queue, enum wr_id_kind kind)
@@ -245,14 +257,11 @@ static int set_up_queue(struct qp *qp, struct queue *queue, enum wr_id_kind kind
 	struct poster *poster = &queue->poster;
 	int err;
 
-	ibal__poster_init(poster, qp, is_single_threaded(qp));
-	if (kind == WR_ID_SEND)
-		ibal__poster_init_sends(poster);
 	poster->keys.retired = &queue->ring.retired;
 	poster->keys.await = ibal__cq_await_key;
-	queue->plain = !poster->traced && !queue->member.shared;
+	queue->plain = !poster->traced && !poster->selective && !queue->member.shared;
 	/* The ring comes first, since a reaper can find the queue as soon as it is attached. */
-	if (ibal__ring_init(&queue->ring, poster->depth, keeps_order(qp)))
+	if (ibal__ring_init(&queue->ring, poster->depth, keeps_order(qp), poster->traced))
 		return ibal_set_error(-ENOMEM, "cannot create a QP of depth %u: out of memory",
 				      poster->depth);
 	err = ibal__cq_reserve(queue, kind);
@@ -322,7 +331,7 @@ static int create_native(struct qp *qp, uint32_t max_inline)
 	if (err)
 		return ibal__dev_pinned(qp->dev, err, "create a QP");
 	qp->sq.poster.native = qp->rq.poster.native = qp->native;
-	qp->sq.qp_num = qp->rq.qp_num = qp->native->qp_num;
+	qp->sq.poster.qp_num = qp->rq.poster.qp_num = qp->native->qp_num;
 	if (qp->srq) {
 		ibal__shared_join(&qp->rq);
 		ibal__cq_map(&qp->rq);
@@ -364,8 +373,7 @@ static COLD int refuse_post(const struct qp *qp, enum wr_id_kind kind)
 			      ibal_obj_name(qp), ibal_obj_name(qp->srq));
 }
 
-static ALWAYS_INLINE int post_to_qp(const enum wr_id_kind kind, ibal_qp_t handle, const void *wr,
-				    void *stack)
+static NOINLINE int post_to_qp(enum wr_id_kind kind, ibal_qp_t handle, const void *wr)
 {
 	const struct pass pass = pass_for(handle.obj);
 	int err;
@@ -380,23 +388,32 @@ static ALWAYS_INLINE int post_to_qp(const enum wr_id_kind kind, ibal_qp_t handle
 
 	(void)pinned;
 	(void)occupied;
-	if (unlikely(!wr) || (kind == WR_ID_RECV && unlikely(queue->member.shared)))
+	if (unlikely(!wr) || unlikely(queue->member.shared))
 		return refuse_post(qp, kind);
-	return post(kind, &queue->poster, wr, stack);
+	return kind == WR_ID_SEND ? ibal__post_sends(&queue->poster, wr)
+				  : ibal__post_recvs(&queue->poster, wr);
+}
+
+static ALWAYS_INLINE int post_one_to_qp(const enum wr_id_kind kind, ibal_qp_t handle,
+					const void *wr)
+{
+	const size_t queue = kind == WR_ID_SEND ? offsetof(struct qp, sq) : offsetof(struct qp, rq);
+	const int result = post_one(kind, handle.obj, &ibal__qp_class,
+				    queue + offsetof(struct queue, poster), wr);
+
+	return likely(result != POST_AGAIN) ? result : post_to_qp(kind, handle, wr);
 }
 
 int ibal_qp_post_send(ibal_qp_t qp, const struct ibv_send_wr *wr)
 {
-	struct ibv_send_wr stack[STACK_COPIES];
-
-	return post_to_qp(WR_ID_SEND, qp, wr, stack);
+	return wr && !wr->next ? post_one_to_qp(WR_ID_SEND, qp, wr)
+			       : post_to_qp(WR_ID_SEND, qp, wr);
 }
 
 int ibal_qp_post_recv(ibal_qp_t qp, const struct ibv_recv_wr *wr)
 {
-	struct ibv_recv_wr stack[STACK_COPIES];
-
-	return post_to_qp(WR_ID_RECV, qp, wr, stack);
+	return wr && !wr->next ? post_one_to_qp(WR_ID_RECV, qp, wr)
+			       : post_to_qp(WR_ID_RECV, qp, wr);
 }
 
 int ibal_qp_modify(ibal_qp_t qp, const struct ibv_qp_attr *attr, int mask)
@@ -421,7 +438,7 @@ static int fill_info(void *state, void *to)
 		.send_cq = { ibal_obj_handle(qp->sq.cq) },
 		.recv_cq = { ibal_obj_handle(qp->rq.cq) },
 		.srq = { qp->srq ? ibal_obj_handle(qp->srq) : 0 },
-		.qp_num = qp->sq.qp_num,
+		.qp_num = qp->sq.poster.qp_num,
 		.cap = cap_of(qp),
 		.port = qp->port,
 	};

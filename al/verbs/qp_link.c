@@ -82,7 +82,7 @@ static int describe(struct qp *qp, bool may_change, struct local_end *local)
 			   (port.attr.flags & IBV_QPF_GRH_REQUIRED);
 	local->address = (struct qp_address){
 		.fabric = fabric_of(qp->dev, &source.gid),
-		.qp_num = qp->sq.qp_num,
+		.qp_num = qp->sq.poster.qp_num,
 		/* Far from that of any earlier QP of this number, whose packets may be about. */
 		.psn = (uint32_t)hash_mix(qp->sq.handle ^ (uintptr_t)qp) & QP_24_BITS,
 		.lid = source.lid,

@@ -47,11 +47,11 @@ static bool move(struct qp *qp, enum qp_state to)
 		return false;
 	store_release(&qp->state, to);
 	if (to == QP_RTS)
-		store_release(&qp->sq.poster.gate, POSTS_OPEN);
+		ibal__poster_set_gate(&qp->sq.poster, POSTS_OPEN);
 	if (to == QP_ENDING) {
 		qp->ended_in = from;
-		store_release(&qp->sq.poster.gate, POSTS_ENDED);
-		store_release(&qp->rq.poster.gate, POSTS_ENDED);
+		ibal__poster_set_gate(&qp->sq.poster, POSTS_ENDED);
+		ibal__poster_set_gate(&qp->rq.poster, POSTS_ENDED);
 	}
 	return true;
 }
@@ -506,7 +506,6 @@ void ibal__qp_init_state(struct qp *qp)
 	qp->sq.ops = qp->rq.ops = &ops;
 	qp->sq.room.wake = qp->rq.room.wake = on_room;
 	qp->sq.returned.wake = qp->rq.returned.wake = on_returned;
-	qp->rq.poster.gate = POSTS_OPEN;
 	pthread_mutex_init(&qp->control, NULL);
 	ibal_task_init(&qp->task, qp, TASK_SLOW, run, qp);
 }
@@ -523,8 +522,11 @@ static int modify_native(struct qp *qp, const struct ibv_qp_attr *attr, int mask
 	    attr->retry_cnt == ENDLESS_RETRIES)
 		bounded.retry_cnt--;
 	err = dev_provider(qp->dev)->modify_qp(qp->native, &bounded, mask);
-	if (!err && (mask & IBV_QP_MAX_QP_RD_ATOMIC))
+	if (!err && (mask & IBV_QP_MAX_QP_RD_ATOMIC)) {
+		lock_acquire(&qp->state_lock);
 		ibal__poster_allow_reads(&qp->sq.poster, attr->max_rd_atomic);
+		lock_release(&qp->state_lock);
+	}
 	if (!err && (mask & IBV_QP_ACCESS_FLAGS))
 		qp->refuses_writes = !(attr->qp_access_flags & IBV_ACCESS_REMOTE_WRITE);
 	return err;

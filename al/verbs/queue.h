@@ -25,9 +25,6 @@
 #include "al/verbs/biased_lock.h"
 #include "al/verbs/keys.h"
 
-/* The most results that one call of a handler gets. */
-#define BATCH 16
-
 struct cq;
 struct dev;
 struct queue;
@@ -43,32 +40,33 @@ enum post_gate {
 struct poster {
 	struct biased_lock *lock; /* own_lock, or one that QPs share with their doorbell */
 	void *native;		  /* struct ibv_qp or struct ibv_srq */
-	void *copies;		  /* for the device, once a chain has been too long for the stack */
-	uint32_t capacity;	  /* of that, or of the stack */
-	_Atomic uint8_t gate;	  /* enum post_gate; anyone may change it */
-	bool careful;		  /* posts are traced, or need a shield against SIGPIPE */
-	bool traced;
-	bool selective; /* sends without IBV_SEND_SIGNALED are silent */
-	/* A bit for each opcode that needs only the inline checks: as it is, and with inline data.
+	/*
+	 * A bit for each opcode that needs no more than the inline checks; for a receive, bit 0. It
+	 * is 0 unless the gate is open, and on a queue that is traced or needs a shield against
+	 * SIGPIPE.
 	 */
 	_Atomic uint32_t plain_opcodes;
-	uint32_t plain_inline_opcodes;
-	uint32_t max_message, max_inline;
+	uint32_t max_message, max_inline, qp_num;
 
 	/* Under selective signaling. */
+	bool selective; /* sends without IBV_SEND_SIGNALED are silent */
+	bool can_probe; /* so a post need not end with a signaled request */
 	uint32_t signal_every;
-	bool can_probe;		   /* so a post need not end with a signaled request */
 	_Atomic uint64_t signaled; /* a completion will come for the request before this one */
-	_Atomic uint64_t probed;   /* the value of that after the last probe */
 
 	struct key_cache keys;
 	struct biased_lock own_lock;
+	void *copies;	   /* for the device, once a chain has been too long for the stack */
+	uint32_t capacity; /* of that, or of the stack */
 
+	_Atomic uint8_t gate; /* enum post_gate: see ibal__poster_set_gate() */
+	bool traced;
+	atomic_bool no_read_depth; /* a read or an atomic could never be issued */
+	_Atomic uint64_t probed;   /* the value of "signaled" after the last probe */
 	struct dev *dev;
 	ibal_obj_t handle;
 	uint32_t depth, max_sge, max_read_sge;
 	uint32_t opcodes;	    /* a bit for each that the device has */
-	atomic_bool no_read_depth;  /* a read or an atomic could never be issued */
 	struct ibv_sge *spare_sges; /* for lists that have lost their empty SGEs */
 	_Atomic uint64_t refused_full;
 };
@@ -97,20 +95,19 @@ struct queue_ops {
 };
 
 struct queue {
-	/* On an SRQ the ring has no records, and only counts the buffers that have arrived. */
-	struct ring ring;
-
 	/* Under the CQ's lock, except that whoever has borrowed the queue moves the ring's head. */
 	struct list ready;
 	struct heap waiters; /* for values of ring.retired */
-	bool lent;	     /* results are out with a callback */
+	bool lent;	     /* results are being copied out, or are with a callback */
 	bool paused;	     /* results wait in the queue */
-	bool plain;	     /* fixed: it has no SRQ, and is not traced */
-	uint32_t qp_num;
+	bool plain;	     /* fixed: it has no SRQ and no silent sends, and is not traced */
 	ibal_obj_t handle;
+	const struct slot *slot; /* the handle's */
 	void (*on_completion)(ibal_qp_t qp, const struct ibv_wc *wc, int count, void *context);
 	void *context;
 
+	/* On an SRQ the ring has no records, and only counts the buffers that have arrived. */
+	struct ring ring;
 	struct poster poster;
 	struct srq_member member;
 	struct cq *cq;

@@ -195,7 +195,7 @@ int ibal__shared_complete(struct queue *queue, const struct ibv_wc *wc)
 	struct srq_member *member = &queue->member;
 	struct shared_queue *shared = member->shared;
 	/* A thread that only tears down must not earn the bias: it may never have pinned. */
-	const lock_hold hold = biased_lock_as(&shared->lock, false);
+	const lock_hold hold = biased_lock_as(&shared->lock, this_thread(), false);
 	struct shared_record *record = free_list_find(&shared->records, wc->wr_id);
 
 	if (unlikely(!record)) {
@@ -203,8 +203,8 @@ int ibal__shared_complete(struct queue *queue, const struct ibv_wc *wc)
 		return RING_STALE;
 	}
 	unpost(shared, record);
-	record_complete(&record->record, wc);
-	record->record.wc.qp_num = queue->qp_num;
+	record->record.qp_num = queue->poster.qp_num;
+	record_complete(&record->record, wc, true);
 	member->floor = record->seq + 1;
 	if (member->floor > shared->taken)
 		shared->taken = member->floor;
@@ -230,9 +230,9 @@ static ALWAYS_INLINE int hand_out(struct shared_queue *shared, struct list *from
 
 	for (; count < room && last->next != from; count++) {
 		last = last->next;
-		wc[count] = shared_record_at(last)->record.wc;
+		wc[count] = shared_record_at(last)->record;
 		if (unlikely(addrs))
-			addrs[count] = shared_record_at(last)->record.addr;
+			addrs[count] = shared_record_at(last)->addr;
 	}
 	if (count)
 		list_move_front(to, from, last);
@@ -257,7 +257,7 @@ int ibal__shared_take(struct queue *queue, uint64_t end, struct ibv_wc *wc, uint
 void ibal__shared_retire(struct queue *queue)
 {
 	struct srq_member *member = &queue->member;
-	const lock_hold hold = biased_lock_as(&member->shared->lock, false);
+	const lock_hold hold = biased_lock_as(&member->shared->lock, this_thread(), false);
 
 	free_records(member->shared, &member->lent);
 	biased_unlock(hold);
@@ -269,11 +269,10 @@ void ibal__shared_void(struct queue *queue)
 	const lock_hold hold = lock_briefly(queue->member.shared);
 
 	for (const struct list *at = arrived->next; at != arrived; at = at->next) {
-		struct record *record = &shared_record_at(at)->record;
+		struct ibv_wc *record = &shared_record_at(at)->record;
 
-		if (record->wc.status == IBV_WC_SUCCESS) {
+		if (record->status == IBV_WC_SUCCESS) {
 			record_fail(record, IBV_WC_WR_FLUSH_ERR, 0);
-			record->wc.qp_num = queue->qp_num;
 			counter_add(&queue->ring.errors, 1);
 		}
 	}

@@ -29,7 +29,7 @@ static void raise_event(void *state, enum ibv_event_type type)
 	struct srq *srq = state;
 
 	if (type == IBV_EVENT_DEVICE_FATAL) {
-		srq->shared.poster.gate = POSTS_ENDED;
+		ibal__poster_set_gate(&srq->shared.poster, POSTS_ENDED);
 		return;
 	}
 	ibal__inbox_add(&srq->inbox, type, 0);
@@ -115,9 +115,9 @@ static int set_up_queue(struct srq *srq)
 	struct poster *poster = &srq->shared.poster;
 
 	poster->dev = srq->pd->dev;
-	poster->gate = POSTS_OPEN;
 	poster->keys.await = ibal__shared_await_key;
 	ibal__poster_init(poster, srq, false);
+	ibal__poster_set_gate(poster, POSTS_OPEN);
 	if (ibal__shared_init(&srq->shared, &srq->task))
 		return ibal_set_error(-ENOMEM, "cannot create an SRQ of depth %u: out of memory",
 				      poster->depth);
@@ -162,10 +162,9 @@ int ibal_srq_create(ibal_pd_t pd, const struct ibal_srq_attr *attr, ibal_srq_t *
 	return ibal__child_finish(made, err ? err : create_native(made), &srq->obj);
 }
 
-int ibal_srq_post_recv(ibal_srq_t srq, const struct ibv_recv_wr *wr)
+static NOINLINE int post_to_srq(ibal_srq_t srq, const struct ibv_recv_wr *wr)
 {
 	const struct pass pass = pass_for(srq.obj);
-	struct ibv_recv_wr stack[STACK_COPIES];
 	int err;
 	struct srq *state = pass_enter(pass, &ibal__srq_class, &err);
 
@@ -177,7 +176,16 @@ int ibal_srq_post_recv(ibal_srq_t srq, const struct ibv_recv_wr *wr)
 	(void)pinned;
 	if (unlikely(!wr))
 		return ibal__fail_null("ibal_srq_post_recv", "wr");
-	return post(WR_ID_SHARED, &state->shared.poster, wr, stack);
+	return ibal__post_shared(&state->shared.poster, wr);
+}
+
+int ibal_srq_post_recv(ibal_srq_t srq, const struct ibv_recv_wr *wr)
+{
+	const int result = wr && !wr->next ? post_one(WR_ID_SHARED, srq.obj, &ibal__srq_class,
+						      offsetof(struct srq, shared.poster), wr)
+					   : POST_AGAIN;
+
+	return likely(result != POST_AGAIN) ? result : post_to_srq(srq, wr);
 }
 
 static int arm(struct srq *srq, uint32_t limit)
