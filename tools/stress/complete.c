@@ -1,6 +1,6 @@
 /*
- * What a request that has come back must show. A failed one proves nothing: the device may have
- * carried it out all the same, or half filled its buffer.
+ * What a request that has come back, or was silent, must show. A failed one proves nothing: the
+ * device may have carried it out all the same, or half filled its buffer.
  */
 #include <endian.h>
 #include <string.h>
@@ -51,6 +51,21 @@ static void check_result(struct qp *qp, const struct request *request, const str
 	}
 }
 
+/* A later request of the lane has come back, so the silent ones before it count as successes. */
+static void check_silent_results(struct qp *qp, const struct request *request,
+				 const struct ibv_wc *wc)
+{
+	const struct lane *lane = request->lane;
+
+	for (uint32_t i = lane->returned;; i++) {
+		const struct request *earlier = &lane->requests[i % LANE_DEPTH];
+
+		if (earlier == request || !earlier->id || !earlier->silent)
+			return;
+		check_result(qp, earlier, wc);
+	}
+}
+
 bool complete(struct qp *qp, struct request *request, const struct ibv_wc *wc)
 {
 	const struct node *owner = request->lane->queue->owner;
@@ -62,6 +77,8 @@ bool complete(struct qp *qp, struct request *request, const struct ibv_wc *wc)
 		qp_require(qp, wc->qp_num == qp->qp_num, "a completion has another qp_num");
 		atomic_fetch_add_explicit(&qp->returned, 1, memory_order_relaxed);
 	}
+	if (!receive)
+		check_silent_results(qp, request, wc);
 	request_returned(request, wc);
 	if (success)
 		check_result(qp, request, wc);

@@ -27,8 +27,11 @@ static struct request *chain_add(struct chain *chain, enum ibv_wc_opcode opcode,
 	struct request *request = lane_book(chain->lane);
 	struct region *region = NULL;
 	uint32_t lkey = chain->lkey;
+	/* What a silent read or atomic has fetched is checked later, when its MR may have gone. */
+	bool checked_late = silent && (opcode == IBV_WC_RDMA_READ || opcode == IBV_WC_FETCH_ADD);
 
-	if ((chain->mr || (mix.regions && one_in(mix.regions))) && kind_has_room(&regions))
+	if (!checked_late && (chain->mr || (mix.regions && one_in(mix.regions))) &&
+	    kind_has_room(&regions))
 		region = region_create(chain->pd, length, &lkey);
 	if (region)
 		request->buffer = region->memory;
@@ -93,8 +96,7 @@ static struct request *add_send(struct chain *chain, const struct qp *qp, enum i
 {
 	bool returns_data = completion == IBV_WC_RDMA_READ || completion == IBV_WC_FETCH_ADD;
 	/* A lane must not fill up with sends that are never heard of again. */
-	bool signaled =
-		returns_data || (!chain->quiet && one_in(4)) || lane_room(chain->lane) <= MAX_CHAIN;
+	bool signaled = (!chain->quiet && one_in(4)) || lane_room(chain->lane) <= MAX_CHAIN;
 	struct request *request =
 		chain_add(chain, completion, length, qp->plan.selective && !signaled);
 	struct ibv_send_wr *wr = &request->work->send;
