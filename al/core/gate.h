@@ -33,10 +33,23 @@ enum pin_standing {
 	RECORD_LISTED,
 };
 
+#define PIN_MEMOS 60
+
+/*
+ * What a handle led to when the thread last pinned it: see pass_recall(). Only the thread reads it.
+ * A memo's index has the handle's low bit, so one that is empty holds a handle with the other.
+ */
+struct pin_memo {
+	ibal_obj_t handle;
+	const struct slot *slot;
+	void *part, *flag; /* the class's own */
+};
+
 /* A pin takes the first free entry, so its cost does not depend on the handle's value. */
 struct pin_record {
 	_Alignas(CACHE_LINE) _Atomic uint8_t standing[PIN_MODES];
 	struct pin_entry entries[PIN_ENTRIES];
+	_Alignas(CACHE_LINE) struct pin_memo memos[PIN_MEMOS];
 };
 
 extern _Thread_local struct pin_record ibal__pins __attribute__((visibility("hidden")));
@@ -224,8 +237,8 @@ static ALWAYS_INLINE void pass_leave(struct pass pass)
 /* The data path tries these entries, which other pins reach last, and so needs no search. */
 enum pass_entry {
 	PASS_FOR_CALLBACK = PIN_ENTRIES - 3,
-	PASS_FOR_POLL,
-	PASS_FOR_POST,
+	PASS_FOR_PROCESS,
+	PASS_FOR_LEAF, /* a call that runs no callback */
 };
 
 /*
@@ -242,6 +255,32 @@ static ALWAYS_INLINE bool pass_try(struct pass pass, enum pass_entry index, cons
 	if (unlikely(outcome == PIN_TOO_LATE))
 		pin_erase(entry, pass.handle);
 	return likely(outcome == PIN_HELD);
+}
+
+/* For a pin in a given entry, under which no callback has run. */
+static ALWAYS_INLINE void pass_end_at_once(struct pass pass, enum pass_entry index)
+{
+	pin_erase(&pass.record->entries[index], pass.handle);
+}
+
+/*
+ * As pass_try(), if the memo has the handle, which the thread has then found live in an instance
+ * without counted_pins. That stands for the first look at the gate, so a failure empties the memo.
+ */
+static ALWAYS_INLINE bool pass_recall(struct pass pass, enum pass_entry index,
+				      struct pin_memo *memo)
+{
+	struct pin_entry *entry = &pass.record->entries[index];
+
+	/* The memos of a thread that is not registered are not even empty. */
+	if (unlikely(load_relaxed(&entry->handle) != PIN_FREE) ||
+	    unlikely(memo->handle != pass.handle))
+		return false;
+	if (likely(pin_record(pass.record, entry, memo->slot, pass.handle, PIN_ASYMMETRIC)))
+		return true;
+	memo->handle = ~pass.handle;
+	pin_erase(entry, pass.handle);
+	return false;
 }
 
 /* A callback that pins and unpins the same handle may have erased this entry, and left another. */

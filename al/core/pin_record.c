@@ -63,6 +63,8 @@ static void set_entries(ibal_obj_t value)
 {
 	for (size_t i = 0; i < PIN_ENTRIES; i++)
 		ibal__pins.entries[i] = (struct pin_entry){ .handle = value };
+	for (size_t i = 0; i < PIN_MEMOS; i++)
+		ibal__pins.memos[i].handle = ~i;
 }
 
 static void on_thread_exit(void *unused)

@@ -49,10 +49,23 @@ lock_hold ibal__biased_lock_slow(struct biased_lock *lock, bool seeks_bias);
 /* For the control path, which uses a bias that the thread has, and never earns it one. */
 lock_hold ibal__biased_lock_briefly(struct biased_lock *lock);
 
-/* Returns NULL unless the thread, which is this_thread(), has the bias. */
+/* Fails unless the thread, which is this_thread(), has the bias. flag is from an earlier hold. */
+static ALWAYS_INLINE bool biased_lock_again(struct biased_lock *lock, lock_hold flag,
+					    uintptr_t thread)
+{
+	store_relaxed(flag, true);
+	/* Raise before looking; membarrier() makes a full fence of this. */
+	atomic_signal_fence(memory_order_seq_cst);
+	if (likely((load_acquire(&lock->owner) ^ thread) < BIAS_FLAGS))
+		return true;
+	store_release(flag, false);
+	return false;
+}
+
+/* Returns NULL unless the thread has the bias. */
 static ALWAYS_INLINE lock_hold biased_lock_try(struct biased_lock *lock, uintptr_t thread)
 {
-	const uintptr_t owner = load_relaxed(&lock->owner), index = owner ^ thread;
+	const uintptr_t index = load_relaxed(&lock->owner) ^ thread;
 	atomic_bool *flag;
 
 	if (unlikely(index >= BIAS_FLAGS))
@@ -61,13 +74,7 @@ static ALWAYS_INLINE lock_hold biased_lock_try(struct biased_lock *lock, uintptr
 	/* A thread can inherit a dead one's id. TSan does not see libc order the two. */
 	if (SANITIZING)
 		(void)load_acquire(flag);
-	store_relaxed(flag, true);
-	/* Raise before looking again; membarrier() makes a full fence of this. */
-	atomic_signal_fence(memory_order_seq_cst);
-	if (likely(load_acquire(&lock->owner) == owner))
-		return flag;
-	store_release(flag, false);
-	return NULL;
+	return likely(biased_lock_again(lock, flag, thread)) ? flag : NULL;
 }
 
 static ALWAYS_INLINE lock_hold biased_lock_as(struct biased_lock *lock, uintptr_t thread,

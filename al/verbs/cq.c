@@ -13,6 +13,7 @@
 #include <string.h>
 
 #include "al/verbs/shared_queue.h"
+#include "al/verbs/shortcut.h"
 
 /* What one run of the task does, before other CQs and teardown have their turn. */
 #define TASK_BUDGET 128
@@ -296,6 +297,18 @@ static int poll_nothing(struct ibv_cq *native, int room, struct ibv_wc *wc)
 	return 0;
 }
 
+/* iWARP has no source QP, LIDs or partitions, and its drivers leave those fields unwritten. */
+static int poll_iwarp(struct ibv_cq *native, int room, struct ibv_wc *wc)
+{
+	const int count = ibv_poll_cq(native, room, wc);
+
+	for (int i = 0; i < count; i++) {
+		wc[i].src_qp = wc[i].pkey_index = wc[i].slid = 0;
+		wc[i].sl = wc[i].dlid_path_bits = 0;
+	}
+	return count;
+}
+
 static void set_poll(struct cq *cq, adapter_poll_fn *poll)
 {
 	const lock_hold hold = lock_briefly(cq);
@@ -306,7 +319,9 @@ static void set_poll(struct cq *cq, adapter_poll_fn *poll)
 
 static adapter_poll_fn *usual_poll(const struct cq *cq)
 {
-	return cq->domain ? dev_provider(cq->dev)->poll_unlocked_cq : NULL;
+	if (cq->domain)
+		return dev_provider(cq->dev)->poll_unlocked_cq;
+	return cq->dev->adapter.info.transport == IBV_TRANSPORT_IWARP ? poll_iwarp : NULL;
 }
 
 void ibal__cq_suspend(struct cq *cq)
@@ -858,15 +873,16 @@ static COLD int refuse(const struct cq *cq, const char *call, int count)
 			      cq->mode == IBAL_CQ_POLL ? "ibal_cq_poll" : "ibal_cq_process");
 }
 
-/* Most turns are one poll that gives one queue's results. That queue need not join the list. */
-static ALWAYS_INLINE int process(struct cq *cq, int budget, struct pin_record *record)
+/*
+ * It is called under the lock, and gives that up. Most turns are one poll that gives one queue's
+ * results, and that queue need not join the ready list.
+ */
+static ALWAYS_INLINE int process(struct cq *cq, lock_hold hold, int budget,
+				 struct pin_record *record)
 {
-	struct cq *const occupied ON_EXIT(cq_leave) = cq_enter(cq);
-	lock_hold hold = biased_lock_for(&cq->lock, (uintptr_t)record);
 	struct ibv_wc wc[REAP_BATCH];
 	int count, delivered = 0;
 
-	(void)occupied;
 	if (unlikely(cq->delivering)) {
 		biased_unlock(hold);
 		return 0;
@@ -898,9 +914,9 @@ static ALWAYS_INLINE int process(struct cq *cq, int budget, struct pin_record *r
 	return delivered;
 }
 
-static ALWAYS_INLINE void end_poll_pass(const struct pass *pass)
+static ALWAYS_INLINE void end_process_pass(const struct pass *pass)
 {
-	pass_end(*pass, PASS_FOR_POLL);
+	pass_end(*pass, PASS_FOR_PROCESS);
 }
 
 static NOINLINE int pin_and_process(ibal_cq_t cq, int budget)
@@ -916,20 +932,40 @@ static NOINLINE int pin_and_process(ibal_cq_t cq, int budget)
 
 	if (state->mode == IBAL_CQ_POLL || budget < 0)
 		return refuse(state, "ibal_cq_process", budget);
-	return process(state, budget, pinned.record);
+
+	struct cq *const occupied ON_EXIT(cq_leave) = cq_enter(state);
+
+	(void)occupied;
+	return process(state, biased_lock(&state->lock), budget, pinned.record);
+}
+
+static ALWAYS_INLINE struct biased_lock *lock_of_cq(void *cq)
+{
+	return &((struct cq *)cq)->lock;
+}
+
+static ALWAYS_INLINE bool has_handlers(const void *state)
+{
+	const struct cq *cq = state;
+
+	return cq->mode != IBAL_CQ_POLL;
 }
 
 int ibal_cq_process(ibal_cq_t cq, int budget)
 {
+	const struct call call = { &ibal__cq_class, 0, has_handlers, lock_of_cq, PASS_FOR_PROCESS,
+				   MEMOS_OF_PROCESS };
 	const struct pass pass = pass_for(cq.obj);
-	const struct slot *slot = slot_of(cq.obj);
+	lock_hold hold;
+	struct cq *state = likely(budget > 0) ? shortcut_enter(call, pass, &hold) : NULL;
 
-	if (likely(budget > 0) && pass_try(pass, PASS_FOR_POLL, slot)) {
-		const struct pass pinned ON_EXIT(end_poll_pass) = pass;
-		struct cq *state = slot->state;
+	if (likely(state)) {
+		const struct pass pinned ON_EXIT(end_process_pass) = pass;
+		struct cq *occupied ON_EXIT(cq_leave) = NULL;
 
-		if (likely(slot->cls == &ibal__cq_class) && likely(state->mode != IBAL_CQ_POLL))
-			return process(state, budget, pinned.record);
+		if (cq_try_enter(state, &occupied))
+			return process(state, hold, budget, pinned.record);
+		biased_unlock(hold);
 	}
 	return pin_and_process(cq, budget);
 }
@@ -969,10 +1005,11 @@ static NOINLINE bool borrow(struct queue *queue)
 	return true;
 }
 
-static ALWAYS_INLINE int poll_results(struct cq *cq, int room, struct ibv_wc *wc, uint64_t *addrs)
+/* It is called under the lock, and gives that up. */
+static ALWAYS_INLINE int poll_results(struct cq *cq, lock_hold hold, int room, struct ibv_wc *wc,
+				      uint64_t *addrs)
 {
 	const bool in_notice = notices.depth;
-	const lock_hold hold = biased_lock(&cq->lock);
 	uint32_t polls = load_relaxed(&cq->most_polls);
 	struct list passed_over;
 	int count = 0;
@@ -1018,7 +1055,8 @@ static COLD int poll_and_trace(struct cq *cq, int room, struct ibv_wc *wc)
 	do {
 		uint64_t addrs[BATCH];
 
-		taken = poll_results(cq, room - count < BATCH ? room - count : BATCH, wc + count,
+		taken = poll_results(cq, biased_lock(&cq->lock),
+				     room - count < BATCH ? room - count : BATCH, wc + count,
 				     addrs);
 		ibal__trace_completions(cq, wc + count, addrs, taken);
 		count += taken;
@@ -1026,7 +1064,7 @@ static COLD int poll_and_trace(struct cq *cq, int room, struct ibv_wc *wc)
 	return count;
 }
 
-int ibal_cq_poll(ibal_cq_t cq, int count, struct ibv_wc *wc)
+static NOINLINE int pin_and_poll(ibal_cq_t cq, int count, struct ibv_wc *wc)
 {
 	const struct pass pass = pass_for(cq.obj);
 	int err;
@@ -1046,7 +1084,35 @@ int ibal_cq_poll(ibal_cq_t cq, int count, struct ibv_wc *wc)
 		return count ? ibal__fail_null("ibal_cq_poll", "wc") : 0;
 	if (unlikely(state->traced))
 		return poll_and_trace(state, count, wc);
-	return poll_results(state, count, wc, NULL);
+	return poll_results(state, biased_lock(&state->lock), count, wc, NULL);
+}
+
+static ALWAYS_INLINE bool is_polled_quietly(const void *state)
+{
+	const struct cq *cq = state;
+
+	return cq->mode == IBAL_CQ_POLL && !cq->traced;
+}
+
+int ibal_cq_poll(ibal_cq_t cq, int count, struct ibv_wc *wc)
+{
+	const struct call call = { &ibal__cq_class, 0, is_polled_quietly, lock_of_cq, PASS_FOR_LEAF,
+				   MEMOS_OF_POLL };
+	const struct pass pass = pass_for(cq.obj);
+	lock_hold hold;
+	struct cq *state = likely(count > 0 && wc) ? shortcut_enter(call, pass, &hold) : NULL;
+	struct cq *occupied = NULL;
+	int result = -1;
+
+	if (likely(state)) {
+		if (cq_try_enter(state, &occupied))
+			result = poll_results(state, hold, count, wc, NULL);
+		else
+			biased_unlock(hold);
+		cq_leave(&occupied);
+		pass_end_at_once(pass, call.entry);
+	}
+	return likely(result >= 0) ? result : pin_and_poll(cq, count, wc);
 }
 
 /* No completion says whether it was solicited, so any that no event vouches for counts as such. */
@@ -1227,25 +1293,29 @@ void ibal__cq_start(struct cq *cq)
 		arm_device(cq, false);
 }
 
-struct cq *ibal__cq_occupy(struct cq *cq)
+bool ibal__cq_occupy(struct cq *cq, struct cq **occupied)
 {
-	static const char complaint[] =
-		"two threads are inside this single_threaded CQ or its QPs at once";
 	uintptr_t occupant = 0;
 
 	if (ibal__refilling)
-		return NULL;
+		return true;
 	/* Relaxed, so that this hides no race from ThreadSanitizer. */
-	if (atomic_compare_exchange_strong_explicit(&cq->occupant, &occupant, this_thread(),
-						    memory_order_relaxed, memory_order_relaxed))
-		return cq;
-	if (occupant == this_thread())
-		return NULL;
+	if (!atomic_compare_exchange_strong_explicit(&cq->occupant, &occupant, this_thread(),
+						     memory_order_relaxed, memory_order_relaxed))
+		return occupant == this_thread();
+	*occupied = cq;
+	return true;
+}
+
+void ibal__cq_report_intruder(const struct cq *cq)
+{
+	static const char complaint[] =
+		"two threads are inside this single_threaded CQ or its QPs at once";
+
 	if (ibal_log_enabled(cq, IBAL_LOG_ERROR))
 		ibal_log(cq, IBAL_LOG_ERROR, "%s", complaint);
 	else if (SANITIZING)
 		fprintf(stderr, "libibal: %s: %s\n", ibal_obj_name(cq), complaint);
-	return NULL;
 }
 
 static int teardown(void *state)

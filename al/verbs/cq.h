@@ -137,14 +137,25 @@ bool ibal__cq_needs_reaping(struct queue *queue);
 void ibal__cq_announce(struct queue *queue);
 
 /*
- * Brackets a user's call on a single_threaded CQ or its QPs. A build with sanitizers reports a
- * second thread; other builds have no code here. Use the result with ON_EXIT(cq_leave).
+ * These bracket a user's call on a single_threaded CQ or its QPs, so that a build with sanitizers
+ * can report a second thread. Other builds have no code here. *occupied is for cq_leave().
  */
-struct cq *ibal__cq_occupy(struct cq *cq);
+bool ibal__cq_occupy(struct cq *cq, struct cq **occupied);
+void ibal__cq_report_intruder(const struct cq *cq);
+
+/* Returns false if another thread is inside. It calls no user, so it is safe under a lock. */
+static ALWAYS_INLINE bool cq_try_enter(struct cq *cq, struct cq **occupied)
+{
+	return !SANITIZING || !cq->single_threaded || ibal__cq_occupy(cq, occupied);
+}
 
 static ALWAYS_INLINE struct cq *cq_enter(struct cq *cq)
 {
-	return SANITIZING && cq->single_threaded ? ibal__cq_occupy(cq) : NULL;
+	struct cq *occupied = NULL;
+
+	if (!cq_try_enter(cq, &occupied))
+		ibal__cq_report_intruder(cq);
+	return occupied;
 }
 
 static ALWAYS_INLINE void cq_leave(struct cq *const *occupied)

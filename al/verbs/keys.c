@@ -10,7 +10,6 @@
 
 /* A cache grows to this many uses before it recycles one. */
 #define KEPT_USES 64
-#define NO_KEY UINT64_MAX
 #define SHARD_BITS 6
 
 /* The table is in shards, so that threads seldom meet at a lock. */

@@ -15,6 +15,8 @@
 #include "complib/heap.h"
 #include "complib/list.h"
 
+#define NO_KEY UINT64_MAX
+
 /* Asks for one call when a count reaches a number. A queue's lock is held during the call. */
 struct waiter {
 	struct heap_node node;
@@ -95,14 +97,13 @@ static ALWAYS_INLINE struct key_use *keys_find(struct key_cache *cache, uint32_t
 	return use;
 }
 
-/* For a ring: request seq, of a post that began at first, names the key. */
-static ALWAYS_INLINE void key_use_note(struct key_use *use, uint64_t first, uint64_t seq)
+/* For a ring, before a post that began at first sets "last". */
+static ALWAYS_INLINE void key_use_begin(struct key_use *use, uint64_t first)
 {
 	const uint64_t last = load_relaxed(&use->last);
 
-	if (last <= first)
+	if (likely(last <= first))
 		store_relaxed(&use->before, last);
-	store_release(&use->last, seq + 1);
 }
 
 /* The post that began at first has been refused. */

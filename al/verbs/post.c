@@ -261,7 +261,9 @@ int ibal__post_describe(enum wr_id_kind kind, struct poster *poster, const struc
 		use = use ? use : ibal__keys_add(&poster->keys, lkey);
 		if (!use)
 			return -ENOMEM;
-		note_key(kind, use, record, first, first + index);
+		if (kind != WR_ID_SHARED)
+			key_use_begin(use, first);
+		note_key(kind, use, record, first + index);
 	}
 	if (kind == WR_ID_SEND) {
 		const struct ibv_send_wr *send = (const void *)wr;
@@ -496,11 +498,33 @@ static ALWAYS_INLINE void *copies_of(const struct poster *poster, void *stack)
 	return unlikely(poster->copies) ? poster->copies : stack;
 }
 
-static ALWAYS_INLINE int post_any_as(const enum wr_id_kind kind, struct poster *poster,
-				     const struct any_wr *chain)
+int ibal__post_plain(enum wr_id_kind kind, struct poster *poster, const struct any_wr *chain)
+{
+	struct ibv_send_wr stack[STACK_COPIES];
+	void *copies = copies_of(poster, stack);
+
+	if (kind == WR_ID_SEND)
+		return post_locked(WR_ID_SEND, POST_PLAIN, poster, chain, copies);
+	if (kind == WR_ID_RECV)
+		return post_locked(WR_ID_RECV, POST_PLAIN, poster, chain, copies);
+	return post_locked(WR_ID_SHARED, POST_PLAIN, poster, chain, copies);
+}
+
+static NOINLINE int post_any(enum wr_id_kind kind, struct poster *poster,
+			     const struct any_wr *chain)
+{
+	struct ibv_send_wr stack[STACK_COPIES];
+	void *copies = copies_of(poster, stack);
+
+	if (unlikely(load_acquire(&poster->gate) != POSTS_OPEN))
+		return refuse_closed(poster);
+	return kind == WR_ID_SEND ? post_locked(WR_ID_SEND, POST_ANY, poster, chain, copies)
+				  : post_locked(kind, POST_ANY, poster, chain, copies);
+}
+
+int ibal__post(enum wr_id_kind kind, struct poster *poster, const void *chain)
 {
 	const bool shielded = needs_shield(poster);
-	struct ibv_send_wr stack[STACK_COPIES];
 	struct sigpipe_shield shield;
 	lock_hold hold;
 	int result;
@@ -512,45 +536,10 @@ static ALWAYS_INLINE int post_any_as(const enum wr_id_kind kind, struct poster *
 		shield = ibal__sigpipe_raise_shield(true);
 	hold = biased_lock(poster->lock);
 	do
-		result = likely(load_acquire(&poster->gate) == POSTS_OPEN)
-				 ? post_locked(kind, POST_ANY, poster, chain,
-					       copies_of(poster, stack))
-				 : refuse_closed(poster);
-	while (result == POST_AGAIN);
+		result = post_any(kind, poster, chain);
+	while (unlikely(result == POST_AGAIN));
 	biased_unlock(hold);
 	if (unlikely(shielded))
 		ibal__sigpipe_lower_shield(shield);
 	return result;
-}
-
-static NOINLINE int post_any(enum wr_id_kind kind, struct poster *poster, const void *chain)
-{
-	return kind == WR_ID_SEND ? post_any_as(WR_ID_SEND, poster, chain)
-				  : post_any_as(kind, poster, chain);
-}
-
-static ALWAYS_INLINE int post(const enum wr_id_kind kind, struct poster *poster,
-			      const struct any_wr *chain)
-{
-	struct ibv_send_wr stack[STACK_COPIES];
-	const lock_hold hold = biased_lock(poster->lock);
-	const int result = post_locked(kind, POST_PLAIN, poster, chain, copies_of(poster, stack));
-
-	biased_unlock(hold);
-	return likely(result != POST_AGAIN) ? result : post_any(kind, poster, chain);
-}
-
-int ibal__post_sends(struct poster *poster, const struct ibv_send_wr *chain)
-{
-	return post(WR_ID_SEND, poster, (const struct any_wr *)chain);
-}
-
-int ibal__post_recvs(struct poster *poster, const struct ibv_recv_wr *chain)
-{
-	return post(WR_ID_RECV, poster, (const struct any_wr *)chain);
-}
-
-int ibal__post_shared(struct poster *poster, const struct ibv_recv_wr *chain)
-{
-	return post(WR_ID_SHARED, poster, (const struct any_wr *)chain);
 }

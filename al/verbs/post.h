@@ -13,6 +13,7 @@
 
 #include "al/verbs/cq.h"
 #include "al/verbs/shared_queue.h"
+#include "al/verbs/shortcut.h"
 
 #define STACK_COPIES 32
 #define PLAIN_FLAGS ((unsigned)(IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED))
@@ -49,9 +50,7 @@ void ibal__poster_allow_reads(struct poster *poster, bool allowed);
 void ibal__poster_free(struct poster *poster);
 
 /* Posts the whole chain or none of it, for a caller that has the poster's object pinned. */
-int ibal__post_sends(struct poster *poster, const struct ibv_send_wr *chain);
-int ibal__post_recvs(struct poster *poster, const struct ibv_recv_wr *chain);
-int ibal__post_shared(struct poster *poster, const struct ibv_recv_wr *chain);
+int ibal__post(enum wr_id_kind kind, struct poster *poster, const void *chain);
 
 /* Posts a probe, if queue_needs_probe(). */
 void ibal__post_probe(struct queue *queue);
@@ -61,8 +60,10 @@ void ibal__post_probe(struct queue *queue);
  */
 void ibal__post_finish(struct queue *queue);
 
-/* The rest is for post_chain() alone. */
+/* The rest is for the inline functions below. */
 
+/* post_chain() with POST_PLAIN. */
+int ibal__post_plain(enum wr_id_kind kind, struct poster *poster, const struct any_wr *chain);
 /* Checks any request, and completes its record and its copy. index is its place in the chain. */
 int ibal__post_describe(enum wr_id_kind kind, struct poster *poster, const struct any_wr *wr,
 			struct ibv_wc *record, struct any_wr *copy, uint32_t index);
@@ -131,9 +132,9 @@ static ALWAYS_INLINE bool read_plain(enum wr_id_kind kind, const struct poster *
 	return likely(plain->length - 1 < poster->max_message);
 }
 
-/* Request seq, of a post that began at first, names the key. */
+/* Request seq names the key. */
 static ALWAYS_INLINE void note_key(enum wr_id_kind kind, struct key_use *use, struct ibv_wc *record,
-				   uint64_t first, uint64_t seq)
+				   uint64_t seq)
 {
 	if (kind == WR_ID_SHARED) {
 		struct shared_record *shared = container_of(record, struct shared_record, record);
@@ -141,24 +142,34 @@ static ALWAYS_INLINE void note_key(enum wr_id_kind kind, struct key_use *use, st
 		shared->keys[shared->key_count++] = use;
 		counter_add(&use->last, 1);
 	} else {
-		key_use_note(use, first, seq);
+		store_release(&use->last, seq + 1);
 	}
 }
+
+/* The key that the post has named last, to spare a chain the search. */
+struct last_key {
+	uint64_t lkey;
+	struct key_use *use;
+};
 
 /* Checks a plain request, notes its key and completes its record. Returns false for any other. */
 static ALWAYS_INLINE bool describe_plain(enum wr_id_kind kind, struct poster *poster,
 					 const struct any_wr *wr, uint32_t opcodes,
-					 struct plain_wr *plain, struct ibv_wc *record,
-					 uint64_t first, uint64_t seq)
+					 struct plain_wr *plain, struct last_key *last,
+					 struct ibv_wc *record, uint64_t first, uint64_t seq)
 {
 	if (unlikely(!read_plain(kind, poster, wr, opcodes, plain)))
 		return false;
-	if (!(plain->flags & IBV_SEND_INLINE)) {
-		struct key_use *use = keys_find(&poster->keys, plain->lkey);
-
-		if (unlikely(!use))
-			return false;
-		note_key(kind, use, record, first, seq);
+	if (likely(!(plain->flags & IBV_SEND_INLINE))) {
+		if (plain->lkey != last->lkey) {
+			last->use = keys_find(&poster->keys, plain->lkey);
+			if (unlikely(!last->use))
+				return false;
+			last->lkey = plain->lkey;
+			if (kind != WR_ID_SHARED)
+				key_use_begin(last->use, first);
+		}
+		note_key(kind, last->use, record, seq);
 	}
 	if (kind == WR_ID_SEND) {
 		record->opcode = (enum ibv_wc_opcode)wc_opcodes[plain->opcode];
@@ -205,6 +216,7 @@ static ALWAYS_INLINE int post_chain(const enum wr_id_kind kind, const enum post_
 	const uint64_t limit = one ? full : first + min_size(full - first, poster->capacity);
 	uint64_t seq = first, signaled = selective ? load_relaxed(&poster->signaled) : 0;
 	struct list *place = is_shared ? &shared->stash : NULL;
+	struct last_key last = { .lkey = NO_KEY };
 	struct any_wr *copy = copies;
 	void *bad = NULL;
 	int err = POST_AGAIN;
@@ -228,9 +240,11 @@ static ALWAYS_INLINE int post_chain(const enum wr_id_kind kind, const enum post_
 			record = ring_record(ring, seq);
 		}
 
-		if (likely(describe_plain(kind, poster, wr, opcodes, &plain, record, first, seq))) {
+		if (likely(describe_plain(kind, poster, wr, opcodes, &plain, &last, record, first,
+					  seq))) {
 			copy_request(kind, copy, wr);
 		} else if (form == POST_ANY) {
+			last.lkey = NO_KEY;
 			copy_request(kind, copy, wr);
 			err = ibal__post_describe(kind, poster, wr, record, copy,
 						  (uint32_t)(seq - first));
@@ -290,33 +304,48 @@ static ALWAYS_INLINE int post_locked(const enum wr_id_kind kind, const enum post
 	return post_chain(kind, form, false, poster, chain, copies);
 }
 
-/*
- * The whole of a public call, for a request with no next, from the thread that has the lock's bias.
- * The poster is at that offset in the state of an object of that class. It may return POST_AGAIN.
- */
-static ALWAYS_INLINE int post_one(const enum wr_id_kind kind, ibal_obj_t handle,
-				  const struct ibal_class *cls, size_t offset, const void *wr)
+static ALWAYS_INLINE bool is_poster(const void *poster)
+{
+	(void)poster;
+	return true;
+}
+
+static ALWAYS_INLINE struct biased_lock *lock_of_poster(void *poster)
+{
+	return ((struct poster *)poster)->lock;
+}
+
+#define POST_CALL(class, type, member)                                           \
+	.cls = &(class), .offset = offsetof(type, member), .accepts = is_poster, \
+	.lock_of = lock_of_poster, .entry = PASS_FOR_LEAF
+
+/* The whole of a public call, by the plain forms. It may return POST_AGAIN. */
+static ALWAYS_INLINE int post_by_shortcut(const enum wr_id_kind kind, const struct call call,
+					  ibal_obj_t handle, const void *chain)
 {
 	const struct pass pass = pass_for(handle);
-	const struct slot *slot = slot_of(handle);
-	int result = POST_AGAIN;
+	struct cq *occupied = NULL;
+	struct poster *poster;
+	lock_hold hold;
+	int result;
 
-	if (unlikely(!pass_try(pass, PASS_FOR_POST, slot)))
-		return result;
-	if (likely(slot->cls == cls)) {
-		struct poster *poster = (struct poster *)(void *)((char *)slot->state + offset);
-		struct cq *const occupied ON_EXIT(cq_leave) =
-			kind == WR_ID_SHARED ? NULL : cq_enter(queue_of(poster)->cq);
-		const lock_hold hold = biased_lock_try(poster->lock, (uintptr_t)pass.record);
+	if (unlikely(!chain))
+		return POST_AGAIN;
+	poster = shortcut_enter(call, pass, &hold);
+	if (unlikely(!poster))
+		return POST_AGAIN;
+	if (SANITIZING && kind != WR_ID_SHARED && !cq_try_enter(queue_of(poster)->cq, &occupied)) {
+		result = POST_AGAIN;
+	} else if (likely(!((const struct any_wr *)chain)->next)) {
 		struct ibv_send_wr copy;
 
-		(void)occupied;
-		if (likely(hold)) {
-			result = post_locked(kind, POST_ONE_PLAIN, poster, wr, &copy);
-			biased_unlock(hold);
-		}
+		result = post_locked(kind, POST_ONE_PLAIN, poster, chain, &copy);
+	} else {
+		result = ibal__post_plain(kind, poster, chain);
 	}
-	pin_erase(&pass.record->entries[PASS_FOR_POST], handle);
+	cq_leave(&occupied);
+	biased_unlock(hold);
+	pass_end_at_once(pass, PASS_FOR_LEAF);
 	return result;
 }
 

@@ -390,30 +390,25 @@ static NOINLINE int post_to_qp(enum wr_id_kind kind, ibal_qp_t handle, const voi
 	(void)occupied;
 	if (unlikely(!wr) || unlikely(queue->member.shared))
 		return refuse_post(qp, kind);
-	return kind == WR_ID_SEND ? ibal__post_sends(&queue->poster, wr)
-				  : ibal__post_recvs(&queue->poster, wr);
-}
-
-static ALWAYS_INLINE int post_one_to_qp(const enum wr_id_kind kind, ibal_qp_t handle,
-					const void *wr)
-{
-	const size_t queue = kind == WR_ID_SEND ? offsetof(struct qp, sq) : offsetof(struct qp, rq);
-	const int result = post_one(kind, handle.obj, &ibal__qp_class,
-				    queue + offsetof(struct queue, poster), wr);
-
-	return likely(result != POST_AGAIN) ? result : post_to_qp(kind, handle, wr);
+	return ibal__post(kind, &queue->poster, wr);
 }
 
 int ibal_qp_post_send(ibal_qp_t qp, const struct ibv_send_wr *wr)
 {
-	return wr && !wr->next ? post_one_to_qp(WR_ID_SEND, qp, wr)
-			       : post_to_qp(WR_ID_SEND, qp, wr);
+	const struct call call = { POST_CALL(ibal__qp_class, struct qp, sq.poster),
+				   MEMOS_OF_SENDS };
+	const int result = post_by_shortcut(WR_ID_SEND, call, qp.obj, wr);
+
+	return likely(result != POST_AGAIN) ? result : post_to_qp(WR_ID_SEND, qp, wr);
 }
 
 int ibal_qp_post_recv(ibal_qp_t qp, const struct ibv_recv_wr *wr)
 {
-	return wr && !wr->next ? post_one_to_qp(WR_ID_RECV, qp, wr)
-			       : post_to_qp(WR_ID_RECV, qp, wr);
+	const struct call call = { POST_CALL(ibal__qp_class, struct qp, rq.poster),
+				   MEMOS_OF_RECVS };
+	const int result = post_by_shortcut(WR_ID_RECV, call, qp.obj, wr);
+
+	return likely(result != POST_AGAIN) ? result : post_to_qp(WR_ID_RECV, qp, wr);
 }
 
 int ibal_qp_modify(ibal_qp_t qp, const struct ibv_qp_attr *attr, int mask)

@@ -176,14 +176,14 @@ static NOINLINE int post_to_srq(ibal_srq_t srq, const struct ibv_recv_wr *wr)
 	(void)pinned;
 	if (unlikely(!wr))
 		return ibal__fail_null("ibal_srq_post_recv", "wr");
-	return ibal__post_shared(&state->shared.poster, wr);
+	return ibal__post(WR_ID_SHARED, &state->shared.poster, wr);
 }
 
 int ibal_srq_post_recv(ibal_srq_t srq, const struct ibv_recv_wr *wr)
 {
-	const int result = wr && !wr->next ? post_one(WR_ID_SHARED, srq.obj, &ibal__srq_class,
-						      offsetof(struct srq, shared.poster), wr)
-					   : POST_AGAIN;
+	const struct call call = { POST_CALL(ibal__srq_class, struct srq, shared.poster),
+				   MEMOS_OF_SRQS };
+	const int result = post_by_shortcut(WR_ID_SHARED, call, srq.obj, wr);
 
 	return likely(result != POST_AGAIN) ? result : post_to_srq(srq, wr);
 }
