@@ -16,6 +16,7 @@
 #include "al/request/record.h"
 
 #define RING_SEQ_SHIFT 25
+#define RING_WR_ID_STEP (UINT64_C(1) << RING_SEQ_SHIFT)
 #define RING_MAX_QUEUES (UINT32_C(1) << (RING_SEQ_SHIFT - WR_ID_KIND_BITS))
 /* From ibal__ring_complete(): the completion is doubled or late, and has been ignored. */
 #define RING_STALE (-1)
@@ -106,7 +107,7 @@ static ALWAYS_INLINE const struct ibv_wc *ring_complete_run(struct ring *ring,
 			wr_id = wc->wr_id;
 		}
 		record_complete(ring_record(ring, done++), wc, is_receive);
-		wr_id += UINT64_C(1) << RING_SEQ_SHIFT;
+		wr_id += RING_WR_ID_STEP;
 	} while (++wc != end);
 	ring->done = done;
 	return wc;

@@ -1,7 +1,8 @@
 #include "al/verbs/biased_lock.h"
 
-/* A revocation costs about as much as a few hundred plain acquisitions. */
-#define FIRST_STREAK 256
+/* With these, a lock's first three revocations come 64, 512 and 4,096 acquisitions apart at least.
+ */
+#define FIRST_STREAK 64
 #define STREAK_GROWTH 8
 #define LONGEST_STREAK (UINT32_C(1) << 17)
 

@@ -57,18 +57,13 @@ static NOINLINE void serve_waiters(struct queue *queue)
 }
 
 /* For a queue that has no results out with a callback. */
-static ALWAYS_INLINE void retire_to_head(struct queue *queue)
-{
-	store_release(&queue->ring.retired, load_relaxed(&queue->ring.head));
-	if (unlikely(queue->waiters.top))
-		serve_waiters(queue);
-}
-
 static ALWAYS_INLINE void retire(struct queue *queue)
 {
 	if (queue->poster.selective)
 		ring_skip_silent(&queue->ring);
-	retire_to_head(queue);
+	store_release(&queue->ring.retired, load_relaxed(&queue->ring.head));
+	if (unlikely(queue->waiters.top))
+		serve_waiters(queue);
 }
 
 static ALWAYS_INLINE bool has_results(const struct queue *queue)
@@ -690,10 +685,9 @@ static ALWAYS_INLINE int call_handler(struct cq *cq, lock_hold *hold, struct que
 	const struct ibv_wc *wc = copies;
 	int count;
 
+	queue->lent = true;
 	if (plain)
 		wc = ring_lend(&queue->ring, (uint64_t)most, &count);
-	else
-		queue->lent = true;
 	biased_unlock(*hold);
 	{
 		struct callback callback ON_EXIT(end_callback) = { cq, queue };
@@ -709,12 +703,7 @@ static ALWAYS_INLINE int call_handler(struct cq *cq, lock_hold *hold, struct que
 	}
 	*hold = biased_lock_for(&cq->lock, thread);
 	counter_add(&cq->delivered, (uint64_t)count);
-	if (plain) {
-		retire_to_head(queue);
-		list_if_ready(cq, queue);
-	} else {
-		give_back(cq, queue);
-	}
+	give_back(cq, queue);
 	return count;
 }
 
@@ -735,6 +724,13 @@ static NOINLINE int deliver_any_batch(struct cq *cq, lock_hold *hold, struct que
 	return count;
 }
 
+/* Whether its results lie side by side in the ring. The one at the head is never silent. */
+static ALWAYS_INLINE bool can_lend(const struct queue *queue)
+{
+	return likely(queue->plain) || (queue->poster.selective && !queue->poster.traced &&
+					queue->ring.done - load_relaxed(&queue->ring.head) == 1);
+}
+
 /*
  * Pins the object of a queue that has results, and calls its handler. Returns the number of
  * results, or -1 if there is no memory for a pin. Until the pin, only the lock keeps the queue in
@@ -747,7 +743,7 @@ static ALWAYS_INLINE int deliver_batch(struct cq *cq, lock_hold *hold, struct qu
 	int count;
 
 	assume(queue->slot);
-	if (likely(queue->plain) && pass_try(pass, PASS_FOR_CALLBACK, queue->slot)) {
+	if (likely(can_lend(queue)) && pass_try(pass, PASS_FOR_CALLBACK, queue->slot)) {
 		count = call_handler(cq, hold, queue, (uintptr_t)record, room, true);
 		pass_end((struct pass){ record, queue->handle }, PASS_FOR_CALLBACK);
 	} else {
@@ -895,14 +891,15 @@ static ALWAYS_INLINE int process(struct cq *cq, lock_hold hold, int budget,
 		const struct ibv_wc *next = wc, *const end = wc + count;
 		struct queue *queue = enter_run(cq, &next, end);
 
-		if (likely(next == end) && likely(queue->plain) && likely(!queue->paused)) {
+		if (likely(next == end) && unlikely(queue->poster.selective))
+			retire(queue);
+		if (likely(next == end) && likely(has_results(queue)) && likely(!queue->paused)) {
 			delivered = deliver_batch(cq, &hold, queue, record, budget);
 			delivered = delivered < 0 ? 0 : delivered;
 		} else {
 			if (queue)
 				advance(cq, queue);
-			if (next != end)
-				enter_all(cq, next, end);
+			enter_all(cq, next, end);
 		}
 	} else if (unlikely(count < 0)) {
 		count = fail_poll(cq);

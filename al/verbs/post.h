@@ -217,14 +217,14 @@ static ALWAYS_INLINE int post_chain(const enum wr_id_kind kind, const enum post_
 	uint64_t seq = first, signaled = selective ? load_relaxed(&poster->signaled) : 0;
 	struct list *place = is_shared ? &shared->stash : NULL;
 	struct last_key last = { .lkey = NO_KEY };
+	struct ibv_wc *record = is_shared ? NULL : ring_record(ring, first);
+	uint64_t wr_id = is_shared ? 0 : ring_wr_id(ring, first);
 	struct any_wr *copy = copies;
 	void *bad = NULL;
 	int err = POST_AGAIN;
 
 	for (const struct any_wr *wr = chain;; copy = copy->next) {
-		const struct any_wr *const next = one ? NULL : wr->next;
 		struct plain_wr plain;
-		struct ibv_wc *record;
 
 		if (unlikely(seq == limit) && form == POST_ANY)
 			return ibal__post_refuse_full(kind, poster, chain, (uint32_t)(seq - first));
@@ -236,8 +236,6 @@ static ALWAYS_INLINE int post_chain(const enum wr_id_kind kind, const enum post_
 				return undo(kind, poster, chain, seq - first, err);
 			place = place->next;
 			record = shared_record_begin(shared_record_at(place));
-		} else {
-			record = ring_record(ring, seq);
 		}
 
 		if (likely(describe_plain(kind, poster, wr, opcodes, &plain, &last, record, first,
@@ -258,8 +256,8 @@ static ALWAYS_INLINE int post_chain(const enum wr_id_kind kind, const enum post_
 			record->qp_num = poster->qp_num;
 		if (kind != WR_ID_SEND)
 			record->opcode = IBV_WC_RECV;
-		copy->wr_id = is_shared ? shared_record_issue(shared_record_at(place), seq)
-					: ring_wr_id(ring, seq);
+		copy->wr_id = is_shared ? shared_record_issue(shared_record_at(place), seq) : wr_id;
+		wr = one ? NULL : wr->next;
 		seq++;
 
 		if (kind == WR_ID_SEND) {
@@ -269,16 +267,18 @@ static ALWAYS_INLINE int post_chain(const enum wr_id_kind kind, const enum post_
 				record->status = silent ? RECORD_SILENT : IBV_WC_SUCCESS;
 			/* Leave a silent tail only where a probe can push it out, and fits. */
 			if (!silent || seq - signaled >= poster->signal_every ||
-			    (!next && (!poster->can_probe || seq == full))) {
+			    (!wr && (!poster->can_probe || seq == full))) {
 				((struct ibv_send_wr *)copy)->send_flags =
 					plain.flags | IBV_SEND_SIGNALED;
 				signaled = seq;
 			}
 		}
-		if (!next)
+		if (!wr)
 			break;
 		copy->next = (struct any_wr *)((char *)copy + wr_size(kind));
-		wr = next;
+		wr_id += RING_WR_ID_STEP;
+		if (!is_shared)
+			record = likely(seq & ring->mask) ? record + 1 : ring->records;
 	}
 	copy->next = NULL;
 

@@ -1,10 +1,11 @@
 /*
- * The way into a call of the data path, for the thread that has the bias of the call's lock.
+ * The way into a call of the data path: the pin, and then the call's lock.
  *
  * From a handle to a held lock is a chain of five dependent loads, and a driver's doorbell fence
  * keeps the processor from starting on it early. So a thread remembers where each of its recent
- * handles led. No handle is issued twice, so the memo needs no invalidation: it is right for as
- * long as the pin holds and the thread is the lock's owner, and both are checked each time.
+ * handles led, if it has the bias. No handle is issued twice, so the memo needs no invalidation: it
+ * is right for as long as the pin holds and the thread is the lock's owner, and both are checked
+ * each time.
  */
 #ifndef AL_VERBS_SHORTCUT_H
 #define AL_VERBS_SHORTCUT_H
@@ -39,27 +40,30 @@ static ALWAYS_INLINE void *shortcut_enter(const struct call call, struct pass pa
 	struct pin_memo *memo =
 		&pass.record->memos[call.first_memo + pass.handle % call.memo_count];
 	const uintptr_t thread = (uintptr_t)pass.record;
+	const struct slot *slot;
 	void *part;
 
 	if (likely(pass_recall(pass, call.entry, memo))) {
 		part = memo->part;
 		*hold = memo->flag;
-		if (likely(biased_lock_again(call.lock_of(part), *hold, thread)))
-			return part;
-	} else {
-		const struct slot *slot = slot_of(pass.handle);
-
-		if (unlikely(!pass_try(pass, call.entry, slot)))
-			return NULL;
-		part = (char *)slot->state + call.offset;
-		if (likely(slot->cls == call.cls) && likely(call.accepts(part)) &&
-		    likely(*hold = biased_lock_try(call.lock_of(part), thread))) {
-			*memo = (struct pin_memo){ pass.handle, slot, part, *hold };
-			return part;
-		}
+		if (unlikely(!biased_lock_again(call.lock_of(part), *hold, thread)))
+			*hold = ibal__biased_lock_slow(call.lock_of(part), true);
+		return part;
 	}
-	pass_end_at_once(pass, call.entry);
-	return NULL;
+	slot = slot_of(pass.handle);
+	if (unlikely(!pass_try(pass, call.entry, slot)))
+		return NULL;
+	part = (char *)slot->state + call.offset;
+	if (unlikely(slot->cls != call.cls) || unlikely(!call.accepts(part))) {
+		pass_end_at_once(pass, call.entry);
+		return NULL;
+	}
+	*hold = biased_lock_try(call.lock_of(part), thread);
+	if (likely(*hold))
+		*memo = (struct pin_memo){ pass.handle, slot, part, *hold };
+	else
+		*hold = ibal__biased_lock_slow(call.lock_of(part), true);
+	return part;
 }
 
 #endif
