@@ -8,3 +8,6 @@ ibal_HEADERS += include/ibal/version.h
 ibal_HEADERS += include/ibal/soft.h
 ibal_HEADERS += include/ibal/pool.h
 ibal_HEADERS += include/ibal/stream.h
+
+ibalinternaldir = $(ibaldir)/internal
+ibalinternal_HEADERS = include/ibal/internal/pin.h

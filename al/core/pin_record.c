@@ -61,8 +61,11 @@ static bool has_others(const struct list *list, const struct list *own)
 /* Only while the record is on no list. */
 static void set_entries(ibal_obj_t value)
 {
+	/* The inline ibal_pin() looks at the slot that a free entry had last. */
+	static const struct slot no_slot;
+
 	for (size_t i = 0; i < PIN_ENTRIES; i++)
-		ibal__pins.entries[i] = (struct pin_entry){ .handle = value };
+		ibal__pins.entries[i] = (struct pin_entry){ .handle = value, .slot = &no_slot };
 	for (size_t i = 0; i < PIN_MEMOS; i++)
 		ibal__pins.memos[i].handle = ~i;
 }

@@ -2,14 +2,27 @@
  * ibal_pin() and ibal_unpin(). Position-independent code must treat finding a thread-local variable
  * as a call, and the stack frame for that is a fifth of their cost. In a main program, though, the
  * variable lies at one distance from every thread's pointer, so there they do without.
+ * <ibal/internal/pin.h> inlines the commonest case in the same way.
  */
 #include <link.h>
 #include <sys/auxv.h>
 
 #include "al/core/gate.h"
 
-/* From the thread pointer to the thread's record, or 0 if that can differ between threads. */
-static ptrdiff_t record_offset;
+#define SAME_PLACE(ours, field, theirs, its_field)                                         \
+	_Static_assert(offsetof(struct ours, field) == offsetof(struct theirs, its_field), \
+		       "<ibal/internal/pin.h> is out of date")
+
+SAME_PLACE(slot, gate, ibal__slot_head, gate);
+SAME_PLACE(slot, context, ibal__slot_head, context);
+SAME_PLACE(pin_record, standing[PIN_ASYMMETRIC], ibal__record_head, standing);
+SAME_PLACE(pin_record, entries[0].handle, ibal__record_head, handle);
+SAME_PLACE(pin_record, entries[0].slot, ibal__record_head, slot);
+_Static_assert(PIN_FREE == IBAL__PIN_FREE && (int)RECORD_LISTED == IBAL__RECORD_LISTED &&
+		       SLOT_LIMIT == IBAL__LEAST_HANDLE,
+	       "<ibal/internal/pin.h> is out of date");
+
+ptrdiff_t ibal__record_offset;
 
 #ifdef HAVE_THREAD_POINTER
 
@@ -26,7 +39,8 @@ __attribute__((constructor(101))) static void find_record(void)
 	const ElfW(Ehdr) *module = &__ehdr_start;
 
 	if (module && (uintptr_t)module + module->e_phoff == getauxval(AT_PHDR))
-		record_offset = (ptrdiff_t)((uintptr_t)&ibal__pins - (uintptr_t)thread_pointer());
+		ibal__record_offset =
+			(ptrdiff_t)((uintptr_t)&ibal__pins - (uintptr_t)thread_pointer());
 }
 
 #else
@@ -40,7 +54,7 @@ static ALWAYS_INLINE char *thread_pointer(void)
 
 static ALWAYS_INLINE struct pin_record *record_by_offset(void)
 {
-	return (struct pin_record *)((uintptr_t)thread_pointer() + (uintptr_t)record_offset);
+	return (struct pin_record *)((uintptr_t)thread_pointer() + (uintptr_t)ibal__record_offset);
 }
 
 static NOINLINE int pin_slowly(ibal_obj_t obj, void **context, struct pin_entry *late)
@@ -76,16 +90,37 @@ static NOINLINE int unpin_in_any_module(ibal_obj_t obj)
 	return gate_unpin(obj);
 }
 
-__attribute__((aligned(CACHE_LINE))) int ibal_pin(ibal_obj_t obj, void **context)
+__attribute__((aligned(CACHE_LINE))) int ibal__pin_call(ibal_obj_t obj, void **context)
 {
-	if (unlikely(!record_offset))
+	if (unlikely(!ibal__record_offset))
 		return pin_in_any_module(obj, context);
 	return pin_in(record_by_offset(), obj, context);
 }
 
-__attribute__((aligned(CACHE_LINE))) int ibal_unpin(ibal_obj_t obj)
+__attribute__((aligned(CACHE_LINE))) int ibal__unpin_call(ibal_obj_t obj)
 {
-	if (unlikely(!record_offset))
+	if (unlikely(!ibal__record_offset))
 		return unpin_in_any_module(obj);
 	return unpin_in_record(record_by_offset(), obj);
+}
+
+int ibal__pin_again(ibal_obj_t obj, void **context)
+{
+	return pin_slowly(obj, context, own_record()->entries);
+}
+
+void ibal__unpin_look(ibal_obj_t obj)
+{
+	pin_erase(own_record()->entries, obj);
+}
+
+/* For callers that do not inline them. */
+int ibal_pin(ibal_obj_t obj, void **context)
+{
+	return ibal__pin_call(obj, context);
+}
+
+int ibal_unpin(ibal_obj_t obj)
+{
+	return ibal__unpin_call(obj);
 }

@@ -140,6 +140,10 @@ IBAL_MUST_CHECK int ibal_get_counters(ibal_t al, struct ibal_counters *counters)
 /* This thread's last failure, in a sentence. It lasts until the thread's next call. */
 const char *ibal_last_error(void);
 
+#ifdef __GNUC__
+#include <ibal/internal/pin.h>
+#endif
+
 #ifdef __cplusplus
 }
 #endif

@@ -43,3 +43,4 @@ contract_sources += tests/contract/stream_rig.c
 contract_sources += tests/contract/stream_threads.c
 contract_sources += tests/contract/stream_zero_copy.c
 contract_sources += tests/contract/cm_soft.c
+contract_sources += tests/contract/pin.c

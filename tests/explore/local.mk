@@ -34,7 +34,7 @@ explore_cflags = -std=gnu11 -fPIC -Wall -Wextra -U_FORTIFY_SOURCE -Dpthread_crea
 # The library as it is shipped, but calling out at each access. Tail calls would hide their callers.
 EXTRA_LIBRARIES = tests/explore/libwatched.a
 CLEANFILES += tests/explore/libwatched.a
-tests_explore_libwatched_a_SOURCES = $(lib_sources)
+tests_explore_libwatched_a_SOURCES = $(lib_sources) tests/explore/inline_pin.c
 tests_explore_libwatched_a_CFLAGS = $(explore_cflags) -fvisibility=hidden -fsanitize=thread \
 	-fno-builtin -fno-optimize-sibling-calls -w
 tests_explore_libwatched_a_SHORTNAME = watched

@@ -6,7 +6,7 @@
  * Stands for: pin_fast pin_record pin_erase ibal__pin_slow ibal__unpin_slow on_thread_exit
  * Stands for: ibal__counted_pin uncount slot_tryget slot_put ibal__slot_get_closing ibal__wake
  * Stands for: fence ibal__survey_read is_pinned ibal__slot_advance ibal__slot_begin_teardown
- * Stands for: ibal__slot_free
+ * Stands for: ibal__slot_free ibal__pin_again ibal__unpin_look
  */
 #include "mistake.pml"
 

@@ -31,6 +31,15 @@ a_pin_in_a_record_that_has_been_dropped_is_caught() {
 		a_pin_holds_against_the_sweep_that_drops_its_threads_record
 }
 
+an_inline_pin_that_does_not_look_again_is_caught() {
+	mutate include/ibal/internal/pin.h '(&slot->gate, __ATOMIC_RELAXED) != obj))
+		return ibal__pin_again' '(&slot->gate, __ATOMIC_RELAXED) == 0))
+		return ibal__pin_again'
+	MUTANT_COMPILE="-I$tmp/src/include $MUTANT_COMPILE"
+	recompile tests/explore/inline_pin.c
+	explorer_finds 'broken promise|data race' an_inline_pin_holds_or_fails_against_a_destroy
+}
+
 a_sweep_that_drops_a_record_with_a_pin_is_caught() {
 	mutate al/core/pin_record.c 'if (empty)' 'if (true)'
 	explorer_finds 'broken promise|data race' \

@@ -2,6 +2,7 @@
 
 mutant_programs = tests/explore/explore tests/property/property tests/races/races
 mutant_programs += tests/iwarp/iwarp tests/contract/contract
+mutant_programs += tests/unit/unit
 
 check-mutants: $(mutant_programs) ibal-stress
 check-mutants-guest: tests/contract/contract
@@ -11,6 +12,7 @@ check-mutants check-mutants-guest:
 		MUTANT_FLAGS_explore='$(tests_explore_libwatched_a_CFLAGS)' \
 		MUTANT_LINK_explore='$(tests_explore_world_so_LDFLAGS) $(tests_explore_world_so_OBJECTS) $(tests_explore_world_so_LDADD)' \
 		MUTANT_LINK_property='$(tests_property_property_OBJECTS) $(tests_property_property_LDADD)' \
+		MUTANT_LINK_unit='$(tests_unit_unit_OBJECTS) $(tests_unit_unit_LDADD)' \
 		MUTANT_LINK_races='$(tests_races_races_OBJECTS) $(tests_races_races_LDADD)' \
 		MUTANT_LINK_contract='$(tests_contract_contract_OBJECTS) $(tests_contract_contract_LDADD)' \
 		MUTANT_LINK_iwarp='$(tests_iwarp_iwarp_OBJECTS) $(tests_iwarp_iwarp_LDADD)' \

@@ -1,9 +1,11 @@
 /* Pins, references and handles, against destroy. */
 #include "al/core/pin.h"
+#include "tests/explore/inline_pin.h"
 #include "tests/explore/scenarios/stage.h"
 
 static struct actor target, heir;
 static unsigned finished;
+static bool inlined;
 
 static void set_up(unsigned threads)
 {
@@ -28,7 +30,7 @@ static bool pin(struct actor *actor)
 	bool too_late = actor->doomed;
 	void *context;
 
-	if (!unless_stale(ibal_pin(actor->obj, &context)))
+	if (!unless_stale((inlined ? inline_pin : ibal_pin)(actor->obj, &context)))
 		return false;
 	require(!too_late && context == actor);
 	actor_enter(actor);
@@ -38,7 +40,7 @@ static bool pin(struct actor *actor)
 static void unpin(struct actor *actor)
 {
 	actor_leave(actor);
-	require_ok(ibal_unpin(actor->obj));
+	require_ok((inlined ? inline_unpin : ibal_unpin)(actor->obj));
 }
 
 static bool tryget(struct actor *actor)
@@ -120,6 +122,22 @@ static void pin_after_a_rest(void)
 	pin_once();
 }
 
+static void destroy_after_the_rest(void)
+{
+	explore_await(&finished, 1);
+	explore_post(&finished);
+	destroy();
+}
+
+SCENARIO(an_inline_pin_holds_or_fails_against_a_destroy, .preemptions = 2)
+{
+	set_up(0);
+	inlined = true;
+	explore_buffer_stores();
+	explore_race(pin_after_a_rest, destroy_after_the_rest);
+	stage_close();
+}
+
 static void sweep_and_destroy(void)
 {
 	explore_await(&finished, 1);
@@ -131,6 +149,7 @@ static void sweep_and_destroy(void)
 SCENARIO(a_pin_holds_against_the_sweep_that_drops_its_threads_record, .preemptions = 1)
 {
 	set_up(0);
+	inlined = explore_choose(2);
 	for (unsigned i = 1; i < SURVEYS_PER_SWEEP; i++)
 		survey();
 	explore_buffer_stores();
