@@ -11,3 +11,4 @@ ibal_HEADERS += include/ibal/stream.h
 
 ibalinternaldir = $(ibaldir)/internal
 ibalinternal_HEADERS = include/ibal/internal/pin.h
+ibalinternal_HEADERS += include/ibal/internal/unwind.h

@@ -20,9 +20,6 @@
 #include <ibal/version.h>
 
 #ifdef __cplusplus
-/* Links what lets the library clean up as an exception passes, even under -static-libgcc. */
-__asm__(".globl __gcc_personality_v0");
-
 extern "C" {
 #endif
 
@@ -142,6 +139,7 @@ const char *ibal_last_error(void);
 
 #ifdef __GNUC__
 #include <ibal/internal/pin.h>
+#include <ibal/internal/unwind.h>
 #endif
 
 #ifdef __cplusplus

@@ -32,6 +32,15 @@ cmake_builds_a_program_through_pkg_config() {
 a_cxx_program_gets_its_callbacks() {
 	"${cxx[@]}" -std=c++11 -o "$tmp/cxx" "$here/cxx.cc" "${flags[@]}"
 	"$tmp/cxx"
+	"${cxx[@]}" -O2 -static-libgcc -static-libstdc++ -o "$tmp/cxx" "$here/cxx.cc" "${flags[@]}"
+	"$tmp/cxx"
+}
+
+a_c_program_needs_no_unwinder() {
+	"${cc[@]}" -o "$tmp/main" "$here"/{main,exchange}.c "${flags[@]}"
+	readelf -d "$tmp/main" >"$tmp/needed"
+	grep -q libibverbs "$tmp/needed"
+	! grep libgcc_s "$tmp/needed" || fail "it needs libgcc_s"
 }
 
 # With the whole archive, so that every object is shown to be position-independent.
@@ -86,7 +95,8 @@ uninstall_leaves_no_file() {
 }
 
 run_tests make_builds_a_program_through_pkg_config cmake_builds_a_program_through_pkg_config \
-	a_cxx_program_gets_its_callbacks a_plugin_is_used_on_several_threads_and_unloaded \
+	a_cxx_program_gets_its_callbacks \
+	a_c_program_needs_no_unwinder a_plugin_is_used_on_several_threads_and_unloaded \
 	two_plugins_each_have_their_own_copy all_of_it_links_beside_all_of_libosmcomp \
 	the_core_needs_no_libibverbs a_program_that_never_connects_needs_no_librdmacm \
 	every_header_is_installed uninstall_leaves_no_file

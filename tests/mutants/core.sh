@@ -33,7 +33,7 @@ a_pin_in_a_record_that_has_been_dropped_is_caught() {
 
 an_inline_pin_that_does_not_look_again_is_caught() {
 	mutate include/ibal/internal/pin.h '(&slot->gate, __ATOMIC_RELAXED) != obj))
-		return ibal__pin_again' '(&slot->gate, __ATOMIC_RELAXED) == 0))
+		return ibal__pin_again' '(&slot->gate, __ATOMIC_RELAXED) && 0))
 		return ibal__pin_again'
 	MUTANT_COMPILE="-I$tmp/src/include $MUTANT_COMPILE"
 	recompile tests/explore/inline_pin.c
