@@ -3,7 +3,7 @@
  * other header of the core. Nothing here lets a class do what a user's class cannot:
  *
  *  - gate.h has ibal_pin_as(), ibal_callback_begin() and ibal_unpin() as inline functions, for the
- *    data path;
+ *    data path, and forms of them that skip the searches;
  *  - error.h has the error messages that many calls share;
  *  - an instance's class lets a call check that a handle is an ibal_t;
  *  - an instance's index is an ibal_obj_list() that does not walk its other children;

@@ -1,22 +1,7 @@
 /*
  * A work queue, as the request path sees it. post.h fills it, and cq.c empties it. Neither knows
  * what a QP is: they tell the queue's object through struct queue_ops.
- *
- * Locks nest in this order. Each is taken in the one file that is named.
- *
- *	a CQ's room mutex	cq_setup.c
- *	a QP's source mutex	qp_link.c
- *	a QP's control mutex	qp_state.c
- *	a CQ's suspend mutex	cq.c
- *	a post lock		post.h and post.c
- *	the table of keys	keys.c
- *	a CQ's lock		cq.c
- *	an SRQ's lock		shared_queue.c; or the provider's locks
- *	a device's lock		dev.c
- *	a QP's state lock	qp_state.c
- *	a CQ's event lock	cq.c; an inbox's, event.c; an MR's, mr.c
- *
- * The core's locks come last. No lock is held during a call to the user.
+ * docs/design.md gives the order of the locks.
  */
 #ifndef AL_VERBS_QUEUE_H
 #define AL_VERBS_QUEUE_H
