@@ -80,7 +80,7 @@ static ALWAYS_INLINE lock_hold biased_lock_try(struct biased_lock *lock, uintptr
 static ALWAYS_INLINE lock_hold biased_lock_as(struct biased_lock *lock, uintptr_t thread,
 					      bool seeks_bias)
 {
-	const lock_hold hold = biased_lock_try(lock, thread);
+	lock_hold hold = biased_lock_try(lock, thread);
 
 	return likely(hold) ? hold : ibal__biased_lock_slow(lock, seeks_bias);
 }

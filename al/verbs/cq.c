@@ -266,7 +266,7 @@ void ibal__cq_reap_without_waiting(struct cq *cq)
 	bool more = true;
 
 	for (uint32_t left = load_relaxed(&cq->most_polls); more && left; left--) {
-		const lock_hold hold = lock_briefly(cq);
+		lock_hold hold = lock_briefly(cq);
 
 		more = reap(cq) != 0;
 		if (more)
@@ -306,7 +306,7 @@ static int poll_iwarp(struct ibv_cq *native, int room, struct ibv_wc *wc)
 
 static void set_poll(struct cq *cq, adapter_poll_fn *poll)
 {
-	const lock_hold hold = lock_briefly(cq);
+	lock_hold hold = lock_briefly(cq);
 
 	cq->poll = poll;
 	biased_unlock(hold);
@@ -367,7 +367,7 @@ static int add_indexes(struct cq *cq)
 int ibal__cq_attach(struct queue *queue, enum wr_id_kind kind)
 {
 	struct cq *cq = queue->cq;
-	const lock_hold hold = lock_briefly(cq);
+	lock_hold hold = lock_briefly(cq);
 	const int err = cq->first_free ? 0 : add_indexes(cq);
 
 	if (!err) {
@@ -414,8 +414,8 @@ static void unannounce(struct cq *cq, struct queue *queue)
 void ibal__cq_detach(struct queue *queue)
 {
 	struct cq *cq = queue->cq;
-	const uint32_t index = queue->ring.tag >> WR_ID_KIND_BITS;
-	const lock_hold hold = lock_briefly(cq);
+	const uint32_t index = (uint32_t)queue->ring.tag >> WR_ID_KIND_BITS;
+	lock_hold hold = lock_briefly(cq);
 
 	if (index) {
 		cq->queues[index] = NULL;
@@ -458,7 +458,7 @@ static void show_and_unlock(struct queue *queue, lock_hold hold)
 
 void ibal__cq_pause(struct queue *queue, bool paused)
 {
-	const lock_hold hold = lock_briefly(queue->cq);
+	lock_hold hold = lock_briefly(queue->cq);
 
 	queue->paused = paused;
 	if (paused)
@@ -468,7 +468,7 @@ void ibal__cq_pause(struct queue *queue, bool paused)
 
 void ibal__cq_flush(struct queue *queue, uint64_t seq)
 {
-	const lock_hold hold = lock_briefly(queue->cq);
+	lock_hold hold = lock_briefly(queue->cq);
 
 	ibal__ring_flush(&queue->ring, seq);
 	show_and_unlock(queue, hold);
@@ -476,7 +476,7 @@ void ibal__cq_flush(struct queue *queue, uint64_t seq)
 
 void ibal__cq_flush_all(struct queue *queue)
 {
-	const lock_hold hold = lock_briefly(queue->cq);
+	lock_hold hold = lock_briefly(queue->cq);
 
 	queue->member.sealed = true;
 	ibal__ring_flush(&queue->ring, 0);
@@ -485,7 +485,7 @@ void ibal__cq_flush_all(struct queue *queue)
 
 void ibal__cq_void(struct queue *queue)
 {
-	const lock_hold hold = lock_briefly(queue->cq);
+	lock_hold hold = lock_briefly(queue->cq);
 
 	if (queue->member.shared)
 		ibal__shared_void(queue);
@@ -496,7 +496,7 @@ void ibal__cq_void(struct queue *queue)
 
 void ibal__cq_retract(struct queue *queue, uint64_t seq)
 {
-	const lock_hold hold = lock_briefly(queue->cq);
+	lock_hold hold = lock_briefly(queue->cq);
 
 	store_relaxed(&queue->ring.tail, seq);
 	/* An MR may be waiting for one of those requests. Every waiter looks again. */
@@ -519,7 +519,7 @@ static bool await(struct queue *queue, struct waiter *waiter, uint64_t seq)
 
 bool ibal__cq_await_all(struct queue *queue)
 {
-	const lock_hold hold = lock_briefly(queue->cq);
+	lock_hold hold = lock_briefly(queue->cq);
 	const bool waits = await(queue, &queue->returned, load_acquire(&queue->ring.tail));
 
 	biased_unlock(hold);
@@ -528,7 +528,7 @@ bool ibal__cq_await_all(struct queue *queue)
 
 bool ibal__cq_await_room(struct queue *queue, uint64_t head)
 {
-	const lock_hold hold = lock_briefly(queue->cq);
+	lock_hold hold = lock_briefly(queue->cq);
 	const struct heap_node *queued = &queue->room.node;
 	const bool waits = load_acquire(&queue->ring.head) < head;
 
@@ -555,7 +555,7 @@ bool ibal__cq_await_key(struct key_use *use, struct waiter *waiter)
 
 bool ibal__cq_is_pending(struct queue *queue)
 {
-	const lock_hold hold = lock_briefly(queue->cq);
+	lock_hold hold = lock_briefly(queue->cq);
 	const bool pending = ring_is_pending(&queue->ring);
 
 	biased_unlock(hold);
@@ -564,7 +564,7 @@ bool ibal__cq_is_pending(struct queue *queue)
 
 bool ibal__cq_needs_reaping(struct queue *queue)
 {
-	const lock_hold hold = lock_briefly(queue->cq);
+	lock_hold hold = lock_briefly(queue->cq);
 	const bool needs = needs_reaping(queue);
 
 	biased_unlock(hold);
@@ -608,7 +608,7 @@ static ALWAYS_INLINE int take(struct queue *queue, uint64_t end, struct ibv_wc *
 
 static void end_reclaim(struct queue *const *queue)
 {
-	const lock_hold hold = lock_briefly((*queue)->cq);
+	lock_hold hold = lock_briefly((*queue)->cq);
 
 	give_back((*queue)->cq, *queue);
 	biased_unlock(hold);
@@ -617,7 +617,7 @@ static void end_reclaim(struct queue *const *queue)
 void ibal__cq_reclaim(struct queue *queue, ibal_reclaim_fn *on_reclaim)
 {
 	for (;;) {
-		const lock_hold hold = lock_briefly(queue->cq);
+		lock_hold hold = lock_briefly(queue->cq);
 		const uint64_t end = queue->ring.done;
 		const bool any = queue->lent = has_results(queue);
 
@@ -657,7 +657,7 @@ struct callback {
 
 static COLD void recover_from_throw(struct cq *cq, struct queue *queue)
 {
-	const lock_hold hold = lock_briefly(cq);
+	lock_hold hold = lock_briefly(cq);
 
 	if (queue) {
 		give_back(cq, queue);
@@ -1159,7 +1159,7 @@ static void end_notice(const ibal_obj_t *handle)
 	notices.depth--;
 	while (!notices.depth && notices.borrowed) {
 		struct queue *queue = notices.borrowed;
-		const lock_hold hold = lock_briefly(queue->cq);
+		lock_hold hold = lock_briefly(queue->cq);
 
 		notices.borrowed = queue->next_borrowed;
 		queue->borrower = NULL;
@@ -1173,7 +1173,7 @@ static void end_notice(const ibal_obj_t *handle)
 
 static void notify_if_due(struct cq *cq)
 {
-	const lock_hold hold = lock_briefly(cq);
+	lock_hold hold = lock_briefly(cq);
 	const bool fired = cq->notice != NOTICE_NONE && !load_relaxed(&cq->armed);
 	uint32_t polls = fired ? load_relaxed(&cq->most_polls) : 0;
 	bool due;

@@ -144,7 +144,7 @@ int ibal__cq_reserve(struct queue *queue, enum wr_id_kind kind)
 	if (!err && !cq->overcommit) {
 		pthread_mutex_lock(&cq->room);
 		err = shared ? take_share(cq, shared)
-			     : take_room(cq, queue->ring.depth + queue->probe_slots);
+			     : take_room(cq, queue->poster.depth + queue->probe_slots);
 		pthread_mutex_unlock(&cq->room);
 		queue->has_room = !err;
 	}
@@ -165,7 +165,7 @@ void ibal__cq_unreserve(struct queue *queue)
 	if (queue->member.shared)
 		return_share(cq, queue->member.shared);
 	else
-		cq->reserved -= queue->ring.depth + queue->probe_slots;
+		cq->reserved -= queue->poster.depth + queue->probe_slots;
 	pthread_mutex_unlock(&cq->room);
 }
 

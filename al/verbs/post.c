@@ -321,7 +321,7 @@ void ibal__post_probe(struct queue *queue)
 
 void ibal__post_finish(struct queue *queue)
 {
-	const lock_hold hold = ibal__biased_lock_briefly(queue->poster.lock);
+	lock_hold hold = ibal__biased_lock_briefly(queue->poster.lock);
 
 	post_probe(queue);
 	biased_unlock(hold);

@@ -84,7 +84,7 @@ static ALWAYS_INLINE void make_room(struct shared_queue *shared, uint32_t count)
 
 bool ibal__shared_await_room(struct shared_queue *shared, uint32_t count)
 {
-	const lock_hold hold = lock_briefly(shared);
+	lock_hold hold = lock_briefly(shared);
 	const bool full = shared_room(shared) < count;
 
 	if (full && (!shared->wanted || count < shared->wanted))
@@ -95,7 +95,7 @@ bool ibal__shared_await_room(struct shared_queue *shared, uint32_t count)
 
 bool ibal__shared_take_writable(struct shared_queue *shared)
 {
-	const lock_hold hold = lock_briefly(shared);
+	lock_hold hold = lock_briefly(shared);
 	const bool due = shared->writable;
 
 	shared->writable = false;
@@ -105,7 +105,7 @@ bool ibal__shared_take_writable(struct shared_queue *shared)
 
 int ibal__shared_restock(struct shared_queue *shared)
 {
-	const lock_hold hold = biased_lock(&shared->lock);
+	lock_hold hold = biased_lock(&shared->lock);
 	int err = 0;
 
 	/* Several handlers at once, or buffers in doubt, can need more than the first records. */
@@ -118,7 +118,7 @@ int ibal__shared_restock(struct shared_queue *shared)
 
 void ibal__shared_publish(struct shared_queue *shared, struct list *last, uint32_t count)
 {
-	const lock_hold hold = biased_lock(&shared->lock);
+	lock_hold hold = biased_lock(&shared->lock);
 
 	list_move_front(&shared->posted, &shared->stash, last);
 	shared->published = shared->next_seq += count;
@@ -128,7 +128,7 @@ void ibal__shared_publish(struct shared_queue *shared, struct list *last, uint32
 
 void ibal__shared_undo(struct shared_queue *shared, uint32_t count)
 {
-	const lock_hold hold = lock_briefly(shared);
+	lock_hold hold = lock_briefly(shared);
 
 	for (const struct list *at = shared->stash.next; count--; at = at->next) {
 		store_relaxed(&shared_record_at(at)->wr_id, 0);
@@ -165,7 +165,7 @@ static void flush(struct shared_queue *shared, struct shared_record *record)
 void ibal__shared_withdraw(struct shared_queue *shared, const struct ibv_recv_wr *copies,
 			   bool flushed)
 {
-	const lock_hold hold = lock_briefly(shared);
+	lock_hold hold = lock_briefly(shared);
 
 	for (const struct ibv_recv_wr *wr = copies; wr; wr = wr->next) {
 		struct shared_record *record = free_list_find(&shared->records, wr->wr_id);
@@ -195,7 +195,7 @@ int ibal__shared_complete(struct queue *queue, const struct ibv_wc *wc)
 	struct srq_member *member = &queue->member;
 	struct shared_queue *shared = member->shared;
 	/* A thread that only tears down must not earn the bias: it may never have pinned. */
-	const lock_hold hold = biased_lock_as(&shared->lock, this_thread(), false);
+	lock_hold hold = biased_lock_as(&shared->lock, this_thread(), false);
 	struct shared_record *record = free_list_find(&shared->records, wc->wr_id);
 
 	if (unlikely(!record)) {
@@ -245,7 +245,7 @@ int ibal__shared_take(struct queue *queue, uint64_t end, struct ibv_wc *wc, uint
 {
 	struct srq_member *member = &queue->member;
 	const uint64_t head = load_relaxed(&queue->ring.head);
-	const lock_hold hold = biased_lock(&member->shared->lock);
+	lock_hold hold = biased_lock(&member->shared->lock);
 	const int count = hand_out(member->shared, &member->arrived, &member->lent, wc, addrs,
 				   (int)min_size(end - head, (size_t)room));
 
@@ -257,7 +257,7 @@ int ibal__shared_take(struct queue *queue, uint64_t end, struct ibv_wc *wc, uint
 void ibal__shared_retire(struct queue *queue)
 {
 	struct srq_member *member = &queue->member;
-	const lock_hold hold = biased_lock_as(&member->shared->lock, this_thread(), false);
+	lock_hold hold = biased_lock_as(&member->shared->lock, this_thread(), false);
 
 	free_records(member->shared, &member->lent);
 	biased_unlock(hold);
@@ -266,7 +266,7 @@ void ibal__shared_retire(struct queue *queue)
 void ibal__shared_void(struct queue *queue)
 {
 	const struct list *arrived = &queue->member.arrived;
-	const lock_hold hold = lock_briefly(queue->member.shared);
+	lock_hold hold = lock_briefly(queue->member.shared);
 
 	for (const struct list *at = arrived->next; at != arrived; at = at->next) {
 		struct ibv_wc *record = &shared_record_at(at)->record;
@@ -282,7 +282,7 @@ void ibal__shared_void(struct queue *queue)
 void ibal__shared_join(struct queue *queue)
 {
 	struct srq_member *member = &queue->member;
-	const lock_hold hold = lock_briefly(member->shared);
+	lock_hold hold = lock_briefly(member->shared);
 
 	member->floor = member->shared->taken;
 	ibal__heap_add(&member->shared->members, &member->by_floor, member->floor);
@@ -293,7 +293,7 @@ void ibal__shared_leave(struct queue *queue, bool could_receive)
 {
 	struct srq_member *member = &queue->member;
 	struct shared_queue *shared = member->shared;
-	const lock_hold hold = lock_briefly(shared);
+	lock_hold hold = lock_briefly(shared);
 
 	ibal__heap_remove(&shared->members, &member->by_floor);
 	while (!list_empty(&member->arrived))
@@ -340,7 +340,7 @@ static void flush_below(struct shared_queue *shared, struct list *records, uint6
  */
 void ibal__shared_find_lost(struct shared_queue *shared)
 {
-	const lock_hold hold = lock_briefly(shared);
+	lock_hold hold = lock_briefly(shared);
 	const uint64_t limit = shared->taken < shared->doubted ? shared->taken : shared->doubted;
 
 	shared->search_is_due = false;
@@ -358,7 +358,7 @@ void ibal__shared_find_lost(struct shared_queue *shared)
 
 void ibal__shared_flush_all(struct shared_queue *shared)
 {
-	const lock_hold hold = lock_briefly(shared);
+	lock_hold hold = lock_briefly(shared);
 
 	flush_below(shared, &shared->doubtful, UINT64_MAX);
 	flush_below(shared, &shared->posted, UINT64_MAX);
@@ -367,7 +367,7 @@ void ibal__shared_flush_all(struct shared_queue *shared)
 
 static void end_reclaim(struct shared_queue *const *shared)
 {
-	const lock_hold hold = lock_briefly(*shared);
+	lock_hold hold = lock_briefly(*shared);
 
 	free_records(*shared, &(*shared)->reclaiming);
 	biased_unlock(hold);
@@ -378,7 +378,7 @@ bool ibal__shared_reclaim(struct shared_queue *shared, ibal_reclaim_fn *on_recla
 	const void *object = shared->poster.keys.object;
 	struct ibv_wc wc[BATCH];
 	uint64_t addrs[BATCH];
-	const lock_hold hold = lock_briefly(shared);
+	lock_hold hold = lock_briefly(shared);
 	const int count = hand_out(shared, &shared->orphans, &shared->reclaiming, wc, addrs, BATCH);
 
 	biased_unlock(hold);

@@ -36,8 +36,14 @@ int ibal__ibverbs_create_unlocked_cq(struct adapter *adapter, int size, int comp
 	return 0;
 }
 
-static NOINLINE void read_receive(struct ibv_cq_ex *cq, struct ibv_wc *wc)
+/* For a receive, or a failure. */
+static ALWAYS_INLINE void read_the_rest(struct ibv_cq_ex *cq, struct ibv_wc *wc)
 {
+	wc->qp_num = ibv_wc_read_qp_num(cq);
+	if (unlikely(wc->status != IBV_WC_SUCCESS)) {
+		wc->vendor_err = ibv_wc_read_vendor_err(cq);
+		return;
+	}
 	wc->opcode = ibv_wc_read_opcode(cq);
 	wc->byte_len = ibv_wc_read_byte_len(cq);
 	wc->wc_flags = ibv_wc_read_wc_flags(cq);
@@ -64,12 +70,8 @@ int ibal__ibverbs_poll_unlocked_cq(struct ibv_cq *native, int room, struct ibv_w
 	do {
 		wc->wr_id = cq->wr_id;
 		wc->status = cq->status;
-		if (wc->wr_id & ADAPTER_WR_ID_RECV)
-			wc->qp_num = ibv_wc_read_qp_num(cq);
-		if (unlikely(wc->status != IBV_WC_SUCCESS))
-			wc->vendor_err = ibv_wc_read_vendor_err(cq);
-		else if (wc->wr_id & ADAPTER_WR_ID_RECV)
-			read_receive(cq, wc);
+		if (unlikely((wc->wr_id & ADAPTER_WR_ID_RECV) | wc->status))
+			read_the_rest(cq, wc);
 	} while (++wc != end && !(err = ibv_next_poll(cq)));
 	ibv_end_poll(cq);
 	return likely(err == ENOENT || !err) ? (int)(wc - first) : -EIO;
