@@ -58,13 +58,16 @@ static ALWAYS_INLINE void free_records(struct shared_queue *shared, struct list 
 bool ibal__shared_await_key(struct key_use *use, struct waiter *waiter)
 {
 	struct shared_queue *shared = container_of(use->cache, struct shared_queue, poster.keys);
-	const uint64_t named = load_relaxed(&use->last);
+	/* Before "last", or a later buffer that is back could pass for an earlier one. */
+	const uint64_t returned = load_acquire(&use->returned);
+	uint64_t named;
 	lock_hold hold;
 	bool waits;
 
-	if (load_acquire(&use->returned) >= named)
+	if (returned >= load_relaxed(&use->last))
 		return false;
 	hold = lock_briefly(shared);
+	named = load_relaxed(&use->last);
 	waits = load_relaxed(&use->returned) < named;
 	if (waits)
 		ibal__heap_add(&use->waiters, &waiter->node, named);
