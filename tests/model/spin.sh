@@ -32,8 +32,8 @@ names_functions_that_exist() {
 	read -ra functions <<<"$(sed -n 's/^ \* Stands for://p' "$model" | tr -d '\n')"
 	((${#functions[@]})) || fail "the model names no function"
 	for function in "${functions[@]}"; do
-		grep -Eq "^[a-zA-Z].*[ *]$function\(" "$srcdir"/al/core/*.[ch] ||
-			fail "al/core has no $function(): bring the model up to date"
+		grep -Eq "^[a-zA-Z].*[ *]$function\(" "$srcdir"/al/*/*.[ch] ||
+			fail "the library has no $function(): bring the model up to date"
 	done
 }
 
