@@ -24,6 +24,7 @@ static void queue_create(struct queue *queue, enum ibal_cq_mode mode)
 				     .size = 64,
 				     .on_notify = mode == IBAL_CQ_POLL ? on_notify : NULL };
 
+	attr.single_threaded = fabric.single_threaded && queue == &fabric.queue;
 	queue->actor.parents[0] = &fabric.device;
 	queue->mode = mode;
 	require_ok(ibal_cq_create(fabric.dev, &attr, &queue->cq));
@@ -123,8 +124,11 @@ bool end_try_create(struct end *end, struct queue *queue, uint32_t depth)
 				     .on_reclaim = on_reclaim,
 				     .on_event = on_event };
 
-	if (queue == &fabric.queue)
+	if (queue == &fabric.queue) {
 		attr.srq = fabric.srq;
+		attr.selective_signaling = fabric.signal_every;
+		attr.signal_every = fabric.signal_every;
+	}
 	end->queue = queue;
 	end->actor.parents[0] = &queue->actor;
 	if (unless_stale(ibal_qp_create(fabric.pd, &attr, &end->qp)))

@@ -39,6 +39,10 @@ struct end {
 };
 
 extern struct fabric {
+	/* Set before the open, for the first queue and its ends. */
+	bool single_threaded;
+	uint32_t signal_every; /* if not 0, with selective signaling */
+
 	struct actor device;
 	ibal_dev_t dev;
 	ibal_pd_t pd;
@@ -72,6 +76,18 @@ void ends_link(struct end *a, struct end *b);
 
 /* request.c. Each request is a block of its own, which is freed when it comes back. */
 
+/* One request of a chain. */
+struct wish {
+	struct region *region; /* NULL: the fabric's */
+	bool silent;	       /* it comes back only if it fails */
+	bool malformed;	       /* the library refuses it with -EINVAL */
+};
+
+#define CHAIN(...) \
+	(const struct wish[]){ __VA_ARGS__ }, ARRAY_SIZE(((const struct wish[]){ __VA_ARGS__ }))
+int end_send_chain(struct end *end, const struct wish *wishes, size_t count);
+int end_recv_chain(struct end *end, const struct wish *wishes, size_t count);
+
 int end_send_from(struct end *end, struct region *region);
 int end_send(struct end *end);
 /* To the SRQ, if end is NULL. */
@@ -79,7 +95,7 @@ int end_recv(struct end *end);
 void end_stock(struct end *end, unsigned count);
 /* end is NULL for the SRQ's on_reclaim. A mere poller has no promise of order, or of its MRs. */
 void request_return(struct end *end, const struct ibv_wc *wc, int count, bool in_handler);
-/* Requires that each accepted request of the end is back; with NULL, that all are. */
+/* Requires that each accepted request of the end is back, or silent; with NULL, of every end. */
 void requests_check(const struct end *end);
 
 #endif
