@@ -14,12 +14,15 @@ __typeof__(ibv_modify_qp) __real_ibv_modify_qp, __wrap_ibv_modify_qp;
 __typeof__(ibv_destroy_qp) __real_ibv_destroy_qp, __wrap_ibv_destroy_qp;
 __typeof__(rdma_establish) __real_rdma_establish, __wrap_rdma_establish;
 __typeof__(rdma_init_qp_attr) __real_rdma_init_qp_attr, __wrap_rdma_init_qp_attr;
+__typeof__(rdma_notify) __real_rdma_notify, __wrap_rdma_notify;
 __typeof__(rdma_disconnect) __real_rdma_disconnect, __wrap_rdma_disconnect;
 __typeof__(rdma_get_cm_event) __real_rdma_get_cm_event, __wrap_rdma_get_cm_event;
 
 static uint32_t vendor_id; /* in place of the device's own */
 static bool lose_ready_to_use;
+static bool slow_notice; /* the kernel's worker is late in acting on rdma_notify() */
 static uint16_t route_pkey_index;
+static unsigned disconnects;
 /* The next disconnect of this QP's stays unfinished, for as long as this is set. */
 static const struct ibv_qp *slow_qp;
 static const struct rdma_event_channel *slow_channel;
@@ -50,8 +53,17 @@ int __wrap_rdma_establish(struct rdma_cm_id *id)
 	return lose_ready_to_use ? 0 : __real_rdma_establish(id);
 }
 
+int __wrap_rdma_notify(struct rdma_cm_id *id, enum ibv_event_type event)
+{
+	if (slow_notice)
+		slow_channel = id->channel;
+	return __real_rdma_notify(id, event);
+}
+
 int __wrap_rdma_disconnect(struct rdma_cm_id *id)
 {
+	require_msg(!slow_notice || id->channel != slow_channel, "the id's destroy would block");
+	disconnects++;
 	if (slow_qp && !slow_channel)
 		slow_channel = id->channel;
 	return __real_rdma_disconnect(id);
@@ -225,6 +237,29 @@ TEST(an_accept_finishes_at_the_first_message_though_the_ready_to_use_is_lost)
 		if (!by_event)
 			require_eq(await_recv(ends[1], 0)->wc.status, IBV_WC_SUCCESS);
 	}
+	rig_close(rig);
+}
+
+TEST(an_accept_is_not_ended_until_the_kernel_has_acted_on_rdma_notify)
+{
+	struct rig *rig = open_roce();
+	struct host *host = host_open(rig, NULL);
+	struct end *acceptor = rig_qp(rig, NULL), *caller;
+
+	lose_ready_to_use = slow_notice = true;
+	caller = dial(rig, host, NULL);
+	post_recvs(acceptor, 1);
+	require_ok(ibal_qp_accept(acceptor->qp, await_request(host, 0), NULL));
+	await_event(&caller->watch, IBAL_EVENT_CONNECTED);
+	require_ok(end_send(caller, 8));
+	while (!slow_channel)
+		rig_step();
+	require_ok(ibal_destroy(acceptor->qp.obj));
+	step_for(100);
+	require(!acceptor->watch.destroyed);
+	slow_channel = NULL;
+	await_destroyed(&acceptor->watch);
+	require_eq(disconnects, 1);
 	rig_close(rig);
 }
 

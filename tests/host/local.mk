@@ -36,4 +36,4 @@ tests_host_cm_mishaps_SOURCES += tests/host/cm_mishaps.c
 tests_host_cm_mishaps_LDADD = $(support_archive) libibal.a $(test_libs)
 tests_host_cm_mishaps_LDFLAGS = -Wl,--wrap=ibv_query_device,--wrap=ibv_modify_qp \
 	-Wl,--wrap=ibv_destroy_qp,--wrap=rdma_establish,--wrap=rdma_disconnect \
-	-Wl,--wrap=rdma_get_cm_event,--wrap=rdma_init_qp_attr
+	-Wl,--wrap=rdma_get_cm_event,--wrap=rdma_init_qp_attr,--wrap=rdma_notify

@@ -22,6 +22,8 @@
 #define RESOLVE_MS 5000
 #define EVENTS_PER_TURN 8
 #define WHY_SIZE 160
+/* Data often overtakes the ready-to-use message, which counts as lost only after this long. */
+#define READY_TO_USE_MS 20
 /* librdmacm picks a source port without asking TCP, from which siw then needs it too. */
 #define PORT_ATTEMPTS 32
 /* With ADAPTER_DESTROY_AWAITS_CLOSE, the driver resets a connection that has not closed in 60 s. */
@@ -36,13 +38,24 @@ enum phase {
 	PHASE_OVER,
 };
 
+/*
+ * rdma_notify() leaves it to a worker of the kernel to cancel the repeats of the accept. If a
+ * disconnect comes first, nothing cancels them, and destroying the id blocks for over a minute.
+ */
+enum notice {
+	NOTICE_NONE,
+	NOTICE_GIVEN,  /* so no disconnect until the next event */
+	NOTICE_BARRED, /* by hang_up */
+};
+
 struct connection {
 	struct cm_conn *conn;
 	struct rdma_cm_id *id;
 	int channel_fd; /* it stays the same when the task replaces the id */
 	bool iwarp, passive;
 	_Atomic enum phase phase; /* hang_up reads it; only the task and close change it */
-	uint64_t close_deadline;  /* of an orderly close on iWARP */
+	_Atomic enum notice notice;
+	uint64_t close_deadline; /* of an orderly close on iWARP */
 
 	pthread_t helper;
 	bool has_helper;
@@ -343,13 +356,20 @@ static int next_event(struct connection *c, struct rdmacm_event *event)
 	return err;
 }
 
+/* The task and hang_up can compete for it. */
+static bool decide_notice(struct connection *c, enum notice notice)
+{
+	enum notice none = NOTICE_NONE;
+
+	return atomic_compare_exchange_strong(&c->notice, &none, notice);
+}
+
 static void run(void *arg, unsigned reasons)
 {
 	struct connection *c = arg;
 	struct rdmacm_event event;
 	int err = 0;
 
-	(void)reasons;
 	hear_helper(c);
 	for (int i = 0; i < EVENTS_PER_TURN && !err; i++) {
 		err = next_event(c, &event);
@@ -361,6 +381,9 @@ static void run(void *arg, unsigned reasons)
 	/* After the events, which may say that the peer has given up. */
 	else if (c->phase == PHASE_REQUESTED)
 		answer_request(c);
+	else if ((reasons & IBAL_TASK_TIMER) && c->phase == PHASE_HANDSHAKE &&
+		 decide_notice(c, NOTICE_GIVEN))
+		rdma_notify(c->id, IBV_EVENT_COMM_EST);
 }
 
 static int open_connection(struct cm_conn *conn, struct rdma_cm_id *id, bool passive)
@@ -438,13 +461,14 @@ bool ibal__rdmacm_has_input(struct cm_conn *conn)
 	return cm_fd_is_readable(c->channel_fd);
 }
 
-/* The kernel then raises ESTABLISHED, without waiting to repeat its reply. */
+/* Unless it is told, the kernel raises ESTABLISHED only after it has repeated the accept, in 4 s.
+ */
 void ibal__rdmacm_heard_peer(struct cm_conn *conn)
 {
 	const struct connection *c = conn->private;
 
 	if (c->passive && !c->iwarp)
-		rdma_notify(c->id, IBV_EVENT_COMM_EST);
+		ibal_task_set_timer(&conn->task, READY_TO_USE_MS);
 }
 
 /*
@@ -455,9 +479,10 @@ void ibal__rdmacm_heard_peer(struct cm_conn *conn)
 void ibal__rdmacm_hang_up(struct cm_conn *conn, int cause)
 {
 	struct connection *c = conn->private;
+	const enum phase earliest =
+		decide_notice(c, NOTICE_BARRED) ? PHASE_HANDSHAKE : PHASE_ESTABLISHED;
 	const enum phase phase = c->phase;
-	const bool applies =
-		c->iwarp ? !cause && phase == PHASE_ESTABLISHED : phase >= PHASE_HANDSHAKE;
+	const bool applies = c->iwarp ? !cause && phase == PHASE_ESTABLISHED : phase >= earliest;
 	const struct sigpipe_shield shield = ibal__sigpipe_raise_shield(c->iwarp);
 
 	if (applies && !rdma_disconnect(c->id) && c->iwarp) {
@@ -483,9 +508,11 @@ static void follow_events(struct connection *c)
 		c->phase = PHASE_OVER;
 }
 
-/* Whether destroying an iWARP id, or the QP after it, would now block or reset the connection. */
+/* Whether destroying the id, or the QP after it, would now block or reset the connection. */
 static bool must_wait(const struct connection *c, bool force)
 {
+	if (!c->iwarp)
+		return c->phase == PHASE_HANDSHAKE && c->notice == NOTICE_GIVEN && !force;
 	/* The kernel sends the event that ends a handshake once it has stopped blocking. */
 	if (c->phase == PHASE_HANDSHAKE)
 		return true;
@@ -512,7 +539,7 @@ int ibal__rdmacm_close(struct cm_conn *conn, bool force)
 	if (c->has_helper)
 		return -EAGAIN;
 	follow_events(c);
-	if (c->iwarp && must_wait(c, force))
+	if (must_wait(c, force))
 		return -EAGAIN;
 	if (c->phase == PHASE_REQUESTED)
 		ibal__rdmacm_refuse(c->id, NULL);
