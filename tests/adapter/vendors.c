@@ -300,18 +300,20 @@ static int poll_one(struct ibv_cq *cq, int room, struct ibv_wc *wc)
 	return standin_ops.poll_cq(cq, room ? 1 : 0, wc);
 }
 
-TEST(a_short_poll_of_irdma_strands_no_completion)
+TEST(a_short_poll_of_irdma_is_not_taken_for_an_empty_cq)
 {
+	struct queue *queue;
 	struct rig *rig;
 	struct end *end;
 
 	device.vendor_id = IRDMA;
 	rig = rig_open(NULL);
-	end = rig_pair(rig, NULL).a;
+	queue = rig_cq(rig, &(struct ibal_cq_attr){ .mode = IBAL_CQ_MANUAL });
+	end = rig_pair(rig, &(struct ibal_qp_attr){ .send_cq = queue->cq }).a;
 	ibal_dev_native(rig->dev)->ops.poll_cq = poll_one;
 	for (int i = 0; i < 50; i++)
 		require_ok(end_send(end, 0));
-	await_send(end, 49);
+	require_eq(ibal_cq_process(queue->cq, 64), 50);
 	rig_close(rig);
 }
 
