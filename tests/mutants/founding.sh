@@ -9,8 +9,8 @@ take_the_state_test_out_of_the_gate() {
 		'gate = slot_state(slot, handle) ? handle : 0;'
 	mutate al/core/gate.h 'atomic_load_explicit(&slot->gate, look) == gate_key(handle, mode)' \
 		'slot_state(slot, handle)'
-	mutate al/verbs/cq_poll.c '|| !gate_admit(handle))' '|| ibal_pin(handle, NULL))'
-	recompile al/core/task.c al/verbs/cq_deliver.c
+	mutate al/verbs/cq.c 'gate_admit(ibal_obj_handle(cq))' '!ibal_pin(ibal_obj_handle(cq), NULL)'
+	recompile al/core/task.c
 }
 
 the_cq_destroy_race_is_caught() {
@@ -29,20 +29,18 @@ under_stress_the_cq_destroy_race_is_caught() {
 		"$tmp/ibal-stress" --device soft --threads 8 --seconds 100 --scenario cq-destroy
 }
 
-# A record is free as soon as its deliverer is chosen, so a post can wrap round and write over it.
+# A record is free as soon as a handler is chosen for it, so a post wraps round and writes over it.
 a_doubled_send_completion_is_caught() {
-	mutate al/verbs/cq_deliver.c 'test_hook(HOOK_BATCH_ADMITTED' \
-		'store_release(&wq->head, end); test_hook(HOOK_BATCH_ADMITTED'
-	mutate al/verbs/wq.c 'seq = load_relaxed(&wq->head); seq != end' 'seq = wq->released; seq != end'
+	mutate al/request/ring.c 'round_up_pow2(depth + BATCH)' 'round_up_pow2(depth)'
 	explorer_finds 'comes back (twice|before)|data race' \
 		two_pollers_and_a_wrapping_ring_give_each_request_back_once
 	test_fails races a_ring_that_wraps_round_a_stalled_deliverer_reports_each_send_once
 }
 
 a_trace_that_reads_a_request_after_its_post_is_caught() {
-	mutate al/verbs/qp_post.c 'lock_release(&state->rq.post_lock);' \
-		'lock_release(&state->rq.post_lock);
-		if (state->tracing) ibal__trace_recvs(state, wr, 1);'
+	mutate al/verbs/post.c 'while (unlikely(result == POST_AGAIN));' \
+		'while (unlikely(result == POST_AGAIN));
+		if (poster->traced) trace_chain(kind, poster, chain);'
 	explorer_finds 'use after free|data race' \
 		a_traced_post_touches_nothing_that_its_completion_has_freed
 	test_fails races a_receive_that_is_freed_before_its_post_returns_is_not_touched

@@ -1,10 +1,14 @@
-/* A handler reads its results where they lie in the ring, and their room is already free. */
+/* Results on their way out of a ring, against a thread that posts into the room that they leave. */
 #include "tests/explore/scenarios/fabric.h"
 
-/* One whole batch. The ring then has room for exactly two, so the third lies over the first. */
-#define DEPTH 16
+/* At these depths a ring is longer by just one batch. */
+#define ONE_BATCH 16
+#define THREE_BATCHES 48
 
 static struct end *const near = &fabric.near, *const far = &fabric.far;
+static uint32_t depth;
+static bool selective;
+/* Requests that are not silent have these numbers as their ids. */
 static uint64_t posted, returned;
 
 static void read_results(const struct ibv_wc *wc, int count, void *context)
@@ -25,26 +29,33 @@ static void on_completion(ibal_qp_t qp, const struct ibv_wc *wc, int count, void
 
 static void fill(void)
 {
-	struct ibv_send_wr wrs[DEPTH];
+	struct ibv_send_wr wrs[THREE_BATCHES];
+	uint64_t id = posted;
 	int err;
 
-	for (size_t i = 0; i < DEPTH; i++)
-		wrs[i] = (struct ibv_send_wr){ .wr_id = posted + i,
-					       .next = i + 1 < DEPTH ? &wrs[i + 1] : NULL,
-					       .opcode = IBV_WR_RDMA_WRITE };
+	for (uint32_t i = 0; i < depth; i++) {
+		const bool last = i + 1 == depth, silent = selective && i && !last;
+
+		wrs[i] = (struct ibv_send_wr){ .wr_id = silent ? UINT64_MAX : id++,
+					       .next = last ? NULL : &wrs[i + 1],
+					       .opcode = IBV_WR_RDMA_WRITE,
+					       .send_flags = silent ? 0 : IBV_SEND_SIGNALED };
+	}
 	err = ibal_qp_post_send(near->qp, wrs);
 	require(!err || err == -EAGAIN);
-	posted += err ? 0 : DEPTH;
+	if (!err)
+		posted = id;
 }
 
 static void process(void)
 {
-	require_ge(ibal_cq_process(fabric.queue.cq, DEPTH), 0);
+	require_ge(ibal_cq_process(fabric.queue.cq, ONE_BATCH), 0);
 }
 
-SCENARIO(results_stay_whole_under_a_handler_while_another_thread_fills_the_queue, .preemptions = 2)
+static void set_up(void)
 {
-	struct ibal_qp_attr attr = { .cap = { DEPTH, 1, 1, 1, 0 },
+	struct ibal_qp_attr attr = { .cap = { depth, 1, 1, 1, 0 },
+				     .selective_signaling = selective,
 				     .on_completion = on_completion,
 				     .on_reclaim = read_results };
 
@@ -54,10 +65,31 @@ SCENARIO(results_stay_whole_under_a_handler_while_another_thread_fills_the_queue
 	end_create(far, &fabric.far_queue, 1);
 	ends_link(near, far);
 	fill();
-	process();
-	fill();
-	require_eq(posted, 2 * DEPTH);
+}
+
+static void race_and_finish(void)
+{
+	require_gt(posted, returned);
 	explore_race(process, fill);
 	fabric_close();
 	require_eq(returned, posted);
+}
+
+/* The handler reads the second batch where it lies, and the third lies over the first. */
+SCENARIO(results_stay_whole_under_a_handler_while_another_thread_fills_the_queue, .preemptions = 2)
+{
+	depth = ONE_BATCH;
+	set_up();
+	process();
+	fill();
+	race_and_finish();
+}
+
+/* With silent sends between them, a batch's results can span more than the ring has to spare. */
+SCENARIO(results_among_silent_sends_are_copied_out_before_their_room_is_free, .preemptions = 1)
+{
+	depth = THREE_BATCHES;
+	selective = true;
+	set_up();
+	race_and_finish();
 }
