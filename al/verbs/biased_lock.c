@@ -1,6 +1,8 @@
 #include "al/verbs/biased_lock.h"
 
-/* With these, a lock's first three revocations come 64, 512 and 4,096 acquisitions apart at least.
+/*
+ * With these, a lock's first three revocations come 64, 512 and 4,096 acquisitions apart at
+ * least.
  */
 #define FIRST_STREAK 64
 #define STREAK_GROWTH 8
@@ -19,7 +21,9 @@ static COLD void revoke_bias(struct biased_lock *lock)
 {
 	const atomic_bool *flag = &lock->flags[atomic_exchange(&lock->owner, 0) % BIAS_FLAGS];
 
-	/* After the barrier, either the owner sees that it has lost the bias, or we see its flag.
+	/*
+	 * After the barrier, either the owner sees that it has lost the bias, or we see its
+	 * flag.
 	 */
 	for (unsigned tries = 0; ibal__fence_all_threads(lock->object); tries++)
 		ibal__give_way(tries);

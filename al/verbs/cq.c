@@ -332,7 +332,9 @@ void ibal__cq_resume(struct cq *cq)
 	if (!cq->needs_suspending)
 		return;
 	set_poll(cq, usual_poll(cq));
-	/* Whoever polled meanwhile took the CQ for empty, and may have armed it and gone to sleep.
+	/*
+	 * Whoever polled meanwhile took the CQ for empty, and may have armed it and gone to
+	 * sleep.
 	 */
 	ibal__cq_reap_without_waiting(cq);
 	pthread_mutex_unlock(&cq->suspend);
@@ -391,7 +393,9 @@ void ibal__cq_map(struct queue *queue)
 	struct queue *earlier = queue_by_qp_num(cq, queue->poster.qp_num);
 
 	if (earlier) {
-		/* The device has issued again the number of a QP whose last completions are unread.
+		/*
+		 * The device has issued again the number of a QP whose last completions are
+		 * unread.
 		 */
 		biased_unlock(hold);
 		ibal__cq_reap(cq);

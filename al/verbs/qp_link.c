@@ -46,7 +46,9 @@ static int choose_source(struct qp *qp, const struct port *port)
 	return err;
 }
 
-/* The peer may have been told of the source, so only a caller who will tell it again may change it.
+/*
+ * The peer may have been told of the source, so only a caller who will tell it again may
+ * change it.
  */
 static int keep_source(struct qp *qp, const struct port *port, bool may_change,
 		       struct qp_source *source)

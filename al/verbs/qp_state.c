@@ -307,7 +307,9 @@ static int await_flush(struct qp *qp, bool closed)
 	}
 	ibal__cq_flush_all(&qp->sq);
 	ibal__cq_flush_all(&qp->rq);
-	/* A device can receive before we hear that it is connected, but to the user it never was.
+	/*
+	 * A device can receive before we hear that it is connected, but to the user it
+	 * never was.
 	 */
 	if (qp->connection && !qp->was_connected) {
 		ibal__cq_void(&qp->rq);
