@@ -13,6 +13,7 @@ _Static_assert(_Alignof(struct pin_record) >= BIAS_FLAGS, "a thread's id needs z
 void ibal__biased_lock_init(struct biased_lock *lock, const void *object, bool eager)
 {
 	lock->object = object;
+	lock->eager = eager;
 	if (ibal__fences_are_asymmetric(object))
 		lock->streak_needed = eager ? 1 : FIRST_STREAK;
 }

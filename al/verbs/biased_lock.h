@@ -26,6 +26,7 @@ struct biased_lock {
 	_Atomic uintptr_t owner; /* a thread's id plus the index of its flag, or 0 */
 	atomic_bool flags[BIAS_FLAGS];
 	struct lock plain, turnstile;
+	bool eager; /* its user has promised one thread at a time */
 
 	/* Under the plain lock. */
 	uint32_t streak;	/* acquisitions in a row by the last thread */

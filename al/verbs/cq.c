@@ -1116,14 +1116,21 @@ int ibal_cq_poll(ibal_cq_t cq, int count, struct ibv_wc *wc)
 	return likely(result >= 0) ? result : pin_and_poll(cq, count, wc);
 }
 
+/* Under the lock. */
+static void reap_until_ready(struct cq *cq)
+{
+	for (uint32_t polls = load_relaxed(&cq->most_polls); polls && !has_ready(cq) && reap(cq);)
+		polls--;
+}
+
 /* No completion says whether it was solicited, so any that no event vouches for counts as such. */
 static void look_after_arming(struct cq *cq)
 {
-	lock_hold hold;
+	const lock_hold hold = lock_briefly(cq);
 
-	ibal__cq_reap_without_waiting(cq);
-	hold = lock_briefly(cq);
-	cq->urgent = has_ready(cq);
+	reap_until_ready(cq);
+	/* If polling is suspended, it is ibal__cq_resume() that finds them. */
+	cq->urgent = has_ready(cq) || cq->poll == poll_nothing;
 	kick(cq);
 	biased_unlock(hold);
 }
@@ -1179,11 +1186,10 @@ static void notify_if_due(struct cq *cq)
 {
 	lock_hold hold = lock_briefly(cq);
 	const bool fired = cq->notice != NOTICE_NONE && !load_relaxed(&cq->armed);
-	uint32_t polls = fired ? load_relaxed(&cq->most_polls) : 0;
 	bool due;
 
-	while (polls-- && !has_ready(cq) && reap(cq))
-		;
+	if (fired)
+		reap_until_ready(cq);
 	due = cq->notice != NOTICE_NONE && has_ready(cq) &&
 	      (cq->notice == NOTICE_ANY || fired || cq->urgent);
 	if (due)

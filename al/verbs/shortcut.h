@@ -31,6 +31,18 @@ struct call {
 
 _Static_assert(PIN_MEMOS == 60, "the ranges above are to fill the thread's memos");
 
+/* The general way looks for a second thread first: after the wait, the first would have left. */
+static ALWAYS_INLINE void *enter_without_bias(const struct call call, struct pass pass, void *part,
+					      lock_hold *hold)
+{
+	if (SANITIZING && call.lock_of(part)->eager) {
+		pass_end_at_once(pass, call.entry);
+		return NULL;
+	}
+	*hold = ibal__biased_lock_slow(call.lock_of(part), true);
+	return part;
+}
+
 /*
  * Pins the object and takes the lock, and returns the part. After NULL it holds neither and has set
  * no error, and the caller must go the general way. End with pass_end() or pass_end_at_once().
@@ -47,7 +59,7 @@ static ALWAYS_INLINE void *shortcut_enter(const struct call call, struct pass pa
 		part = memo->part;
 		*hold = memo->flag;
 		if (unlikely(!biased_lock_again(call.lock_of(part), *hold, thread)))
-			*hold = ibal__biased_lock_slow(call.lock_of(part), true);
+			return enter_without_bias(call, pass, part, hold);
 		return part;
 	}
 	slot = slot_of(pass.handle);
@@ -59,10 +71,9 @@ static ALWAYS_INLINE void *shortcut_enter(const struct call call, struct pass pa
 		return NULL;
 	}
 	*hold = biased_lock_try(call.lock_of(part), thread);
-	if (likely(*hold))
-		*memo = (struct pin_memo){ pass.handle, slot, part, *hold };
-	else
-		*hold = ibal__biased_lock_slow(call.lock_of(part), true);
+	if (unlikely(!*hold))
+		return enter_without_bias(call, pass, part, hold);
+	*memo = (struct pin_memo){ pass.handle, slot, part, *hold };
 	return part;
 }
 
