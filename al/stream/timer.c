@@ -29,6 +29,9 @@ static void expire(struct stream *stream, enum timer timer)
 		ibal__stream_end(stream, -ETIMEDOUT,
 				 "the peer connected, but sent no greeting within %d ms",
 				 stream->attr.conn.timeout_ms);
+	/* The peer has answered, and it is only the QP that is slow to end. */
+	else if (timer == TIMER_CLOSE && stream->protocol.bye_received)
+		ibal__stream_end(stream, 0, "closed");
 	else
 		ibal__stream_end(
 			stream, -ETIMEDOUT,
