@@ -19,6 +19,7 @@ PKG_PROG_PKG_CONFIG
 # the version 1.13.35.
 AC_SUBST([IBVERBS_MODULE], ['libibverbs >= 1.13.35'])
 IBAL_REQUIRE_LIBRARY([IBVERBS], [$IBVERBS_MODULE], [libibverbs-dev of rdma-core 35 or later])
+AC_SEARCH_LIBS([dlopen], [dl])
 IBAL_WITH_RDMACM
 IBAL_SANITIZER
 

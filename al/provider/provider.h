@@ -161,7 +161,8 @@ struct provider {
 	int (*destroy_srq)(struct ibv_srq *srq);
 
 	/* Always RC, with sq_sig_all = 0. The QP starts in RESET. */
-	int (*create_qp)(struct ibv_pd *pd, struct ibv_qp_init_attr *attr, struct ibv_qp **qp);
+	int (*create_qp)(struct adapter *adapter, struct ibv_pd *pd, struct ibv_qp_init_attr *attr,
+			 struct ibv_qp **qp);
 	int (*modify_qp)(struct ibv_qp *qp, const struct ibv_qp_attr *attr, int mask);
 	int (*query_qp)(struct ibv_qp *qp, struct ibv_qp_attr *attr);
 	int (*destroy_qp)(struct ibv_qp *qp);

@@ -294,7 +294,8 @@ static int try_native(struct qp *qp, uint32_t max_inline)
 	init.cap = cap_of(qp);
 	init.cap.max_send_wr += qp->sq.probe_slots;
 	return dev_provider(qp->dev)->create_qp(
-		qp->parent_domain ? qp->parent_domain : qp->pd->native, &init, &qp->native);
+		&qp->dev->adapter, qp->parent_domain ? qp->parent_domain : qp->pd->native, &init,
+		&qp->native);
 }
 
 /* In a thread domain the driver takes no lock. If that cannot be had, the driver locks. */

@@ -20,15 +20,9 @@ static int count_async_event(struct adapter *adapter, const struct ibv_async_eve
 	return 0;
 }
 
-static void count_loss(struct adapter *adapter)
-{
-	bare_of(adapter->context)->lost++;
-}
-
 static const struct adapter_upcalls upcalls = {
 	.cq_event = count_cq_event,
 	.async_event = count_async_event,
-	.lost = count_loss,
 };
 
 /* The device hangs tasks on objects, so each native has one, whose teardown destroys it. */
@@ -106,7 +100,7 @@ struct ibv_qp *bare_qp(struct bare *bare, struct ibv_cq *cq, struct ibv_srq *srq
 		.qp_access_flags = BARE_ACCESS,
 	};
 
-	require_eq(soft->create_qp(bare->pd, &init, &holder->qp), 0);
+	require_eq(soft->create_qp(&bare->adapter, bare->pd, &init, &holder->qp), 0);
 	require_eq(soft->modify_qp(holder->qp, &attr,
 				   IBV_QP_STATE | IBV_QP_PORT | IBV_QP_PKEY_INDEX |
 					   IBV_QP_ACCESS_FLAGS),

@@ -26,7 +26,7 @@ struct bare {
 	struct ibv_srq *srq;
 	struct ibv_qp *a, *b;
 	struct ibv_cq *cq_a, *cq_b;
-	atomic_uint events[IBV_EVENT_WQ_FATAL + 1], notified, lost;
+	atomic_uint events[IBV_EVENT_WQ_FATAL + 1], notified;
 	_Alignas(uint64_t) uint8_t bytes[BARE_SIZE];
 };
 

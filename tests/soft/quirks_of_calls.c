@@ -183,7 +183,7 @@ static long result_of_a_destroy_after_an_unplug(struct bare *bare)
 
 	require_eq(bare_recv(bare, 1), 0);
 	ibal__soft_unplug(bare->dev);
-	require_eq(bare->lost, 1);
+	require_eq(bare->events[IBV_EVENT_DEVICE_FATAL], 1);
 	entries = bare_drain(bare->cq_b);
 	result = bare_destroy_qp(bare->b);
 	require_eq(entries, result == 0);
@@ -192,9 +192,12 @@ static long result_of_a_destroy_after_an_unplug(struct bare *bare)
 
 static long notices_of_an_unplug(struct bare *bare)
 {
+	long notices;
+
 	ibal__soft_unplug(bare->dev);
-	require_eq(bare_state(bare->a), bare->lost ? IBV_QPS_ERR : IBV_QPS_RTS);
-	return bare->lost;
+	notices = bare->events[IBV_EVENT_DEVICE_FATAL];
+	require_eq(bare_state(bare->a), notices ? IBV_QPS_ERR : IBV_QPS_RTS);
+	return notices;
 }
 
 TEST(an_unplug_can_give_eio_or_go_unnoticed)

@@ -57,6 +57,7 @@ static void allow_for(struct adapter *adapter, const struct vendor *vendor)
 {
 	struct verbs_dev *dev = adapter->private;
 
+	dev->vendor = vendor;
 	adapter->traits = vendor->traits;
 	adapter->info.features &= ~vendor->false_features;
 	adapter->max_send_sge = vendor->max_send_sge;

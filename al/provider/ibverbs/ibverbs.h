@@ -9,6 +9,7 @@
 
 /* adapter->private */
 struct verbs_dev {
+	const struct vendor *vendor;
 	bool adopted;
 	bool async_was_blocking; /* and is the host's, so it has to be given back that way */
 	struct ibv_comp_channel *channel;
@@ -20,11 +21,12 @@ struct verbs_dev {
 
 /* How one vendor's adapters differ from what they report, and from the specification. */
 struct vendor {
-	uint32_t id;			    /* a device's name is the administrator's choice */
-	unsigned traits;		    /* enum adapter_trait */
-	unsigned false_features;	    /* enum ibal_dev_feature: reported, but not usable */
-	uint8_t max_send_sge, max_recv_sge; /* as in struct adapter */
-	int spacer_cq_size;		    /* of an idle CQ that must be made first, or 0 */
+	uint32_t id;			      /* a device's name is the administrator's choice */
+	unsigned traits;		      /* enum adapter_trait */
+	unsigned false_features;	      /* enum ibal_dev_feature: reported, but not usable */
+	uint8_t max_send_sge, max_recv_sge;   /* as in struct adapter */
+	int spacer_cq_size;		      /* of an idle CQ that must be made first, or 0 */
+	__typeof__(ibv_create_qp) *create_qp; /* in place of that call, or NULL */
 };
 
 /* For a call that returned NULL. Some drivers forget to set errno, so clear it beforehand. */
@@ -43,6 +45,9 @@ static inline int verbs_status(int result)
 
 /* vendors.c; an unknown vendor_id gives a row of zeros. */
 const struct vendor *ibal__ibverbs_vendor(uint32_t id);
+
+/* mlx5.c */
+__typeof__(ibv_create_qp) ibal__mlx5_create_qp;
 
 /* events.c */
 int ibal__ibverbs_events_start(struct adapter *adapter, bool take_async);
@@ -67,7 +72,8 @@ int ibal__ibverbs_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *attr,
 			     struct ibv_srq **srq);
 int ibal__ibverbs_arm_srq(struct ibv_srq *srq, uint32_t limit);
 int ibal__ibverbs_destroy_srq(struct ibv_srq *srq);
-int ibal__ibverbs_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr, struct ibv_qp **qp);
+int ibal__ibverbs_create_qp(struct adapter *adapter, struct ibv_pd *pd,
+			    struct ibv_qp_init_attr *attr, struct ibv_qp **qp);
 int ibal__ibverbs_modify_qp(struct ibv_qp *qp, const struct ibv_qp_attr *attr, int mask);
 int ibal__ibverbs_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr);
 int ibal__ibverbs_destroy_qp(struct ibv_qp *qp);

@@ -85,10 +85,13 @@ int ibal__ibverbs_destroy_srq(struct ibv_srq *srq)
 	return err;
 }
 
-int ibal__ibverbs_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr, struct ibv_qp **qp)
+int ibal__ibverbs_create_qp(struct adapter *adapter, struct ibv_pd *pd,
+			    struct ibv_qp_init_attr *attr, struct ibv_qp **qp)
 {
+	const struct verbs_dev *dev = adapter->private;
+
 	errno = 0;
-	*qp = ibv_create_qp(pd, attr);
+	*qp = dev->vendor->create_qp ? dev->vendor->create_qp(pd, attr) : ibv_create_qp(pd, attr);
 	return *qp ? 0 : verbs_errno();
 }
 

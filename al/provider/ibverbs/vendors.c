@@ -1,11 +1,15 @@
 /*
  * All that the library knows of particular adapters. Each fact is from the driver's source, in
- * rdma-core or in the kernel, and docs/adapters.md gives the reasons. mlx5 and EFA need no row.
+ * rdma-core or in the kernel, and docs/adapters.md gives the reasons. EFA needs no row.
  */
 #include "al/provider/ibverbs/ibverbs.h"
 #include "complib/util.h"
 
 static const struct vendor vendors[] = {
+	{
+		.id = 0x02c9, /* mlx4 and mlx5 */
+		.create_qp = ibal__mlx5_create_qp,
+	},
 	{
 		.id = 0x14e4, /* bnxt_re */
 		.traits = ADAPTER_NO_RESIZE,

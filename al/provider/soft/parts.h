@@ -78,7 +78,8 @@ void ibal__soft_qp_flush_again(struct soft_qp *qp);
 ibal_task_fn ibal__soft_run_deferred;
 
 /* qp.c and qp_modify.c */
-int ibal__soft_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr, struct ibv_qp **native);
+int ibal__soft_create_qp(struct adapter *adapter, struct ibv_pd *pd, struct ibv_qp_init_attr *attr,
+			 struct ibv_qp **native);
 int ibal__soft_destroy_qp(struct ibv_qp *native);
 int ibal__soft_modify_qp(struct ibv_qp *native, const struct ibv_qp_attr *attr, int mask);
 int ibal__soft_query_qp(struct ibv_qp *native, struct ibv_qp_attr *attr);

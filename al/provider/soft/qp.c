@@ -118,9 +118,10 @@ static void init_qp(struct soft_qp *qp, struct ibv_pd *pd, const struct ibv_qp_i
 	ibal__soft_link_init(qp);
 }
 
-int ibal__soft_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr, struct ibv_qp **native)
+int ibal__soft_create_qp(struct adapter *adapter, struct ibv_pd *pd, struct ibv_qp_init_attr *attr,
+			 struct ibv_qp **native)
 {
-	struct soft_dev *dev = soft_dev_of(pd->context);
+	struct soft_dev *dev = soft_dev_of(adapter->context);
 	struct soft_qp *qp;
 	int err = soft_fault(dev, IBAL_SOFT_CREATE, NULL);
 

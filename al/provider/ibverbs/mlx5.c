@@ -1,0 +1,53 @@
+/*
+ * mlx5 puts a short message in its CQE, and libmlx5's poll copies it to the buffer that the WQE
+ * names. But it frees an SRQ's WQE first, so another thread's post can reuse the WQE, and the
+ * message lands in that thread's buffer. A QP on an SRQ is therefore made without scatter to CQE.
+ */
+#include "al/provider/ibverbs/ibverbs.h"
+
+#include <dlfcn.h>
+#include <infiniband/mlx5dv.h>
+
+#define FIND(library, name) ((__typeof__(&(name)))dlsym(library, #name))
+
+static struct ibv_qp *create_without_scatter(void *libmlx5, struct ibv_pd *pd,
+					     struct ibv_qp_init_attr *attr)
+{
+	struct mlx5dv_qp_init_attr options = {
+		.comp_mask = MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS,
+		.create_flags = MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE,
+	};
+	struct ibv_qp_init_attr_ex extended = {
+		.qp_context = attr->qp_context,
+		.send_cq = attr->send_cq,
+		.recv_cq = attr->recv_cq,
+		.srq = attr->srq,
+		.cap = attr->cap,
+		.qp_type = attr->qp_type,
+		.sq_sig_all = attr->sq_sig_all,
+		.comp_mask = IBV_QP_INIT_ATTR_PD,
+		.pd = pd,
+	};
+	struct ibv_qp *qp = FIND(libmlx5, mlx5dv_create_qp)(pd->context, &extended, &options);
+
+	attr->cap = extended.cap;
+	return qp;
+}
+
+struct ibv_qp *ibal__mlx5_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr)
+{
+	/* libibverbs has loaded it if this is its device, so no program has to link it. */
+	void *libmlx5 = attr->srq ? dlopen("libmlx5.so.1", RTLD_LAZY | RTLD_NOLOAD) : NULL;
+	/* mlx4 has the same vendor_id. */
+	const bool is_mlx5 = libmlx5 && FIND(libmlx5, mlx5dv_is_supported)(pd->context->device);
+	struct ibv_qp *qp;
+	int error;
+
+	errno = 0;
+	qp = is_mlx5 ? create_without_scatter(libmlx5, pd, attr) : ibv_create_qp(pd, attr);
+	error = errno;
+	if (libmlx5)
+		dlclose(libmlx5);
+	errno = error;
+	return qp;
+}
