@@ -6,6 +6,9 @@
 /* Far more than one pass of the dispatcher reads. */
 #define CROWD 200
 
+/* A crowd must fit in a CQ that cannot grow. */
+static const struct ibal_qp_attr tiny = { .cap = { .max_send_wr = 1, .max_recv_wr = 1 } };
+
 /* The rigs have no threads, so nothing runs meanwhile. */
 static void stall_until(uint64_t time)
 {
@@ -26,7 +29,7 @@ static int limit_ms(void)
 
 static void accept_with_limit(struct host *host, ibal_connreq_t request)
 {
-	require_ok(ibal_qp_accept(rig_qp(host->watch.rig, NULL)->qp, request, host->watch.user));
+	require_ok(ibal_qp_accept(rig_qp(host->watch.rig, &tiny)->qp, request, host->watch.user));
 }
 
 static struct host *accepting_host(struct rig *rig, struct ibal_conn_attr *attr)
@@ -68,7 +71,7 @@ TEST(connects_whose_answers_wait_unread_at_their_deadline_succeed)
 	}
 	host = accepting_host(server, NULL);
 	for (size_t i = 0; i < CROWD; i++)
-		ends[i] = rig_qp(callers, NULL);
+		ends[i] = rig_qp(callers, &tiny);
 	first = ibal_now();
 	for (size_t i = 0; i < CROWD; i++)
 		require_ok(ibal_qp_connect(ends[i]->qp, &host->address.any, &attr));
@@ -94,8 +97,10 @@ TEST(connects_to_a_listener_in_the_same_loop_outlast_its_stall)
 	const size_t count = test_slowdown() > 1 ? 2 : CROWD / 2;
 	struct end *ends[CROWD];
 
-	for (size_t i = 0; i < count; i++)
-		ends[i] = dial(rig, host, &attr);
+	for (size_t i = 0; i < count; i++) {
+		ends[i] = rig_qp(rig, &tiny);
+		require_ok(ibal_qp_connect(ends[i]->qp, &host->address.any, &attr));
+	}
 	stall(attr.timeout_ms + 50);
 	for (size_t i = 0; i < count; i++)
 		require_connects(ends[i]);

@@ -69,10 +69,15 @@ static uint64_t entries_for_run(const struct scene *scene, size_t chain)
 	return cq_counters(scene->rig->queue).entries - before;
 }
 
-/* siw finishes sends out of order, so each of them is signaled there. */
+/* The library signals every send on a device that finishes them out of order, as siw does. */
+static bool signals_all(const struct rig *rig)
+{
+	return rig_is_kernel_iwarp(rig) || (rig->quirks & IBAL_SOFT_REORDERED);
+}
+
 static void require_entries(const struct scene *scene, size_t chain, uint64_t expected)
 {
-	require_eq(entries_for_run(scene, chain), rig_is_kernel_iwarp(scene->rig) ? RUN : expected);
+	require_eq(entries_for_run(scene, chain), signals_all(scene->rig) ? RUN : expected);
 }
 
 static void check_one_in_n(struct rig *rig)
@@ -273,7 +278,7 @@ TEST(a_probe_neither_takes_from_the_depth_nor_adds_to_it)
 	while (qp_counters(scene.sender).sends_returned < DEPTH)
 		rig_step();
 	/* One probe, and the send that filled the ring. */
-	require_eq(cq_counters(rig->queue).entries, 2);
+	require_eq(cq_counters(rig->queue).entries, signals_all(rig) ? DEPTH : 2);
 	require_eq(scene.sender->sends.returned, 0);
 	rig_close(rig);
 }

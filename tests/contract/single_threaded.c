@@ -18,7 +18,7 @@ static const struct ibal_qp_attr small = { .cap = { .max_send_wr = BURST, .max_r
 static struct queue *single_cq(struct rig *rig, enum ibal_cq_mode mode)
 {
 	return rig_cq(rig,
-		      &(struct ibal_cq_attr){ .mode = mode, .size = 64, .single_threaded = true });
+		      &(struct ibal_cq_attr){ .mode = mode, .size = 256, .single_threaded = true });
 }
 
 static struct rig *open_single(const struct ibal_attr *attr, enum ibal_cq_mode mode)
@@ -180,7 +180,8 @@ static void check_meddling(enum ibal_cq_mode mode, bool owner_polls)
 		require_eq(meddler.victims[i]->recvs.reclaimed, BURST);
 	}
 	require_eq(pthread_join(thread, NULL), 0);
-	require(meddler.can_grow || rig_is_kernel_iwarp(rig));
+	require(meddler.can_grow || rig_is_kernel_iwarp(rig) ||
+		(rig->quirks & IBAL_SOFT_NO_RESIZE));
 	require(!meddler.can_grow || cq_info(rig->queue).size >= 64U << VICTIMS);
 
 	rig->queue->by_hand = false;
