@@ -127,7 +127,7 @@ TEST(an_mr_waits_for_every_queue_that_names_it)
 	struct end *ends[MANY_QUEUES];
 
 	for (size_t i = 0; i < MANY_QUEUES; i++) {
-		ends[i] = rig_qp(rig, &(struct ibal_qp_attr){ .cap = { 1, 1 } });
+		ends[i] = rig_qp(rig, &(struct ibal_qp_attr){ .cap.max_recv_wr = 1 });
 		recv_into(ends[i], buffer, 64 * i, 64);
 	}
 	require_ok(ibal_destroy(buffer->mr.obj));

@@ -31,6 +31,10 @@ a_cq_that_cannot_be_resized_refuses_the_qp_that_would_overrun_it() {
 	under a_cq_holds_all_that_its_qps_can_complete no-resize,doubled
 }
 
+a_stream_closes_in_order_though_its_qp_is_slow_to_end() {
+	under a_shutdown_outlasts_a_stall_of_the_loop_that_both_ends_share dropped
+}
+
 junk_in_flushed_entries_never_reaches_the_user() {
 	under flushed_requests_show_their_true_opcodes junk
 }
@@ -44,5 +48,6 @@ run_tests a_pool_ends_full_though_the_device_erases_drops_or_doubles_entries \
 	an_srq_outlives_a_qp_whose_last_wqe_event_is_late_repeated_or_absent \
 	a_full_send_queue_recovers_though_slots_are_freed_lazily \
 	a_cq_that_cannot_be_resized_refuses_the_qp_that_would_overrun_it \
+	a_stream_closes_in_order_though_its_qp_is_slow_to_end \
 	junk_in_flushed_entries_never_reaches_the_user \
 	posts_that_race_with_a_destroy_come_back_though_the_device_swallows_them

@@ -9,16 +9,18 @@
 /* More than a packet on any path. */
 #define FIRST_PART 5000
 #define SLOT 8192
+#define LOST 5
+#define BUFFERS (DEPTH + LOST + 1)
 
 struct server {
 	struct rig *rig;
 	struct buffer *memory;
 	ibal_srq_t srq;
-	bool posted[DEPTH];
+	bool posted[BUFFERS];
 	size_t reclaimed;
 };
 
-static void give(struct server *server, uint64_t id)
+static int offer(struct server *server, uint64_t id)
 {
 	struct ibv_sge sge = buffer_sge(server->memory, id * SLOT, SLOT);
 	struct ibv_recv_wr wr = { .wr_id = id, .sg_list = &sge, .num_sge = 1 };
@@ -26,13 +28,20 @@ static void give(struct server *server, uint64_t id)
 
 	server->memory->bytes[id * SLOT] = 0;
 	err = ibal_srq_post_recv(server->srq, &wr);
-	require_msg(!err || err == -ESTALE, "%s", ibal_last_error());
 	server->posted[id] = !err;
+	return err;
+}
+
+static void give(struct server *server, uint64_t id)
+{
+	const int err = offer(server, id);
+
+	require_msg(!err || err == -ESTALE, "%s", ibal_last_error());
 }
 
 static void take(struct server *server, uint64_t id)
 {
-	require_lt(id, DEPTH);
+	require_lt(id, BUFFERS);
 	require_msg(server->posted[id], "a buffer came back twice");
 	server->posted[id] = false;
 }
@@ -147,7 +156,7 @@ static void open_server(struct server *server)
 		require_eq(setenv("IBAL_DEVICE", "soft:rxe", 1), 0);
 	*server = (struct server){ .rig = rig_open(NULL) };
 	need_linking(server->rig);
-	server->memory = rig_buffer(server->rig, (size_t)DEPTH * SLOT);
+	server->memory = rig_buffer(server->rig, (size_t)BUFFERS * SLOT);
 	require_ok(ibal_srq_create(server->rig->pd, &attr, &server->srq));
 	for (uint64_t id = 0; id < DEPTH; id++)
 		give(server, id);
@@ -156,7 +165,7 @@ static void open_server(struct server *server)
 static void close_server(struct server *server)
 {
 	rig_close(server->rig);
-	for (size_t id = 0; id < DEPTH; id++)
+	for (size_t id = 0; id < BUFFERS; id++)
 		require_msg(!server->posted[id], "buffer %zu never came back", id);
 }
 
@@ -197,12 +206,49 @@ TEST(a_buffer_that_a_silent_qp_may_be_filling_comes_back_only_when_that_qp_has_g
 	open_server(&server);
 	survivor = new_client(&server);
 	silent = new_client(&server);
-	for (int i = 0; i < 5; i++)
+	for (int i = 0; i < LOST; i++)
 		kill_one(&server);
-	require_eq(measure_depth(survivor), DEPTH - 5);
+	require_eq(measure_depth(survivor), DEPTH - LOST);
 	rig_settle();
 	require_eq(server.reclaimed, 0);
 	rig_destroy(&silent.b->watch);
-	await_reclaimed(&server, 5);
+	await_reclaimed(&server, LOST);
+	close_server(&server);
+}
+
+static struct ibal_srq_info srq_info(const struct server *server)
+{
+	struct ibal_srq_info info;
+
+	require_ok(ibal_srq_get_info(server->srq, &info));
+	return info;
+}
+
+TEST(buffers_in_doubt_are_counted_and_leave_room_for_as_many_replacements)
+{
+	struct server server;
+	struct pair survivor, silent;
+
+	open_server(&server);
+	survivor = new_client(&server);
+	silent = new_client(&server);
+	require_eq(srq_info(&server).in_doubt, 0);
+	for (int i = 0; i < LOST; i++)
+		kill_one(&server);
+	require(send_whole(survivor));
+	while (srq_info(&server).in_doubt < LOST)
+		rig_step();
+
+	for (uint64_t id = DEPTH; id < DEPTH + LOST; id++)
+		require_ok(offer(&server, id));
+	require_fails(offer(&server, DEPTH + LOST), EAGAIN);
+	require_eq(srq_info(&server).outstanding, DEPTH + LOST);
+	require_eq(measure_depth(survivor), DEPTH);
+	require_eq(srq_info(&server).in_doubt, LOST);
+	require_eq(server.reclaimed, 0);
+
+	rig_destroy(&silent.b->watch);
+	await_reclaimed(&server, LOST);
+	require_eq(srq_info(&server).in_doubt, 0);
 	close_server(&server);
 }
