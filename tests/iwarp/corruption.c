@@ -189,6 +189,8 @@ TEST(a_source_that_changes_while_it_is_read_never_breaks_a_connection)
 					.sa_flags = (int)SA_RESETHAND };
 	struct rig *rig = soft_rig("soft");
 	struct pair pair = rig_pair(rig, NULL);
+	struct ibv_sge sge;
+	const struct ibv_send_wr wr = { .sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_SEND };
 	struct buffer *near, *far;
 
 	need_that(rig, !test_mode_is("valgrind"), "to resume after a fault, which valgrind cannot");
@@ -199,7 +201,10 @@ TEST(a_source_that_changes_while_it_is_read_never_breaks_a_connection)
 	trap.second = near->bytes + trap.page;
 	require(!sigaction(SIGSEGV, &once, NULL) && !mprotect(trap.second, trap.page, PROT_NONE));
 	post_recv(pair.b, buffer_sge(far, 0, far->length));
-	post(pair.a, IBV_WR_SEND, buffer_sge(near, 0, near->length), far);
+	/* Past the rig, whose check of the bytes would read the source before the sender does. */
+	pair.a->unchecked = true;
+	sge = buffer_sge(near, 0, near->length);
+	require_ok(ibal_qp_post_send(pair.a->qp, &wr));
 	require_eq(await_recv(pair.b, 0)->wc.status, IBV_WC_SUCCESS);
 	require(trap.sprung);
 	rig_close(rig);
