@@ -2,6 +2,7 @@
 #include "tests/contract/common.h"
 
 #include <sched.h>
+#include <unistd.h>
 
 #define POSTERS 4
 #define CHAIN 3
@@ -120,12 +121,18 @@ struct turns {
 	atomic_size_t processed;
 };
 
+/* Not sched_yield(), which on a busy machine gives away a whole time slice, thousands of times. */
+static void let_others_run(void)
+{
+	usleep(1);
+}
+
 static void take_turn(struct watch *watch)
 {
 	struct turns *turns = watch->user;
 
 	require_msg(!atomic_exchange(&turns->busy, true), "two handlers of one CQ overlap");
-	sched_yield();
+	let_others_run();
 	turns->busy = false;
 }
 
@@ -151,7 +158,7 @@ static void *process_until_stopped(void *argument)
 
 		require_ge(count, 0);
 		turns->processed += (size_t)count;
-		sched_yield();
+		let_others_run();
 	}
 	return NULL;
 }
@@ -178,7 +185,7 @@ static void check_turns(enum ibal_cq_mode mode)
 		require_eq(pthread_create(&threads[i], NULL, process_until_stopped, &turns), 0);
 	for (size_t i = 0; i < each * ARRAY_SIZE(ends); i++)
 		while (end_post_send(ends[i % ARRAY_SIZE(ends)], &wr) == -EAGAIN)
-			sched_yield();
+			let_others_run();
 	for (size_t i = 0; i < ARRAY_SIZE(ends); i++)
 		require_eq(await_send(ends[i], each - 1)->wc.status, IBV_WC_SUCCESS);
 	turns.stop = true;
