@@ -26,6 +26,14 @@ a_test_passes_only_by_returning() {
 	verdict 'fails_by_*' 1 '^0 ok, 3 failed, 0 skipped'
 }
 
+lanes_run_each_test_once_and_keep_its_verdict() {
+	export TEST_LANES=2
+	verdict 'fails_by_*' 1 '^0 ok, 3 failed, 0 skipped'
+	[ "$(grep '^FAIL: ' "$tmp/out" | sort -u | wc -l)" = 3 ]
+	verdict returns 0 '^1 ok, 0 failed, 0 skipped'
+	verdict skips 77 '^SKIP: skips: 0 devices'
+}
+
 a_skip_gives_its_reason() {
 	verdict skips 77 '^SKIP: skips: 0 devices'
 }
@@ -87,6 +95,7 @@ valgrind | asan) run_tests a_leak_fails_its_test ;;
 tsan) run_tests a_data_race_fails_its_test ;;
 *)
 	run_tests a_test_passes_only_by_returning a_skip_gives_its_reason \
+		lanes_run_each_test_once_and_keep_its_verdict \
 		a_mistyped_name_is_an_error only_real_passes_are_counted \
 		a_suite_succeeds_only_if_something_passed_and_nothing_failed \
 		a_digest_repeats_failures_and_counts_as_none guest_jobs_are_refused_on_the_host

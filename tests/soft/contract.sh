@@ -15,7 +15,8 @@ if [ -z "${TEST_LONG-}" ]; then
 	left_out=(-cm_scale '-silent_peers_are_dropped_*' '-eight_outstanding_writes_*'
 		'-one_cancel_stops_all_*')
 	# The next slowest still run under each profile.
-	[ "$kind" = profile ] || left_out+=(-stream_model -stream_threads '-*_never_reads_ends_*')
+	[ "$kind" = profile ] || left_out+=(-stream_model -stream_threads '-*_never_reads_ends_*'
+		-cm_flood -cm_late '-*_back_*_rings*')
 fi
 
 logs=$(mktemp -d)
@@ -24,10 +25,11 @@ trap 'rm -rf "$logs"' EXIT
 run_under() {
 	local word=$1 status=0 lanes=1
 
+	[ "$kind" != profile ] || lanes=3
 	# Without its entries, each QP that ends waits out a deadline.
 	[ "$word" != dropped ] || lanes=8
-	tests/contract/contract --list "${@:2}" | IBAL_DEVICE=soft:$word \
-		xargs -n 20 -P $lanes tests/contract/contract >>"$logs/$word" 2>&1 || status=$?
+	IBAL_DEVICE=soft:$word TEST_LANES=$lanes tests/contract/contract "${@:2}" \
+		>"$logs/$word" 2>&1 || status=$?
 	echo "$status" >"$logs/$word.status"
 }
 

@@ -9,13 +9,20 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
 #include <time.h>
+#include <unistd.h>
 
 enum verdict {
 	PASSED,
 	FAILED,
 	SKIPPED,
 	VERDICTS
+};
+
+/* Shared by the processes that run tests side by side. */
+struct progress {
+	atomic_uint taken, counts[VERDICTS];
 };
 
 static struct test *tests;
@@ -131,19 +138,62 @@ static enum verdict run(const struct test *test)
 	return verdict;
 }
 
+static void *map_shared(size_t size)
+{
+	void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+
+	if (memory == MAP_FAILED) {
+		perror("mmap");
+		exit(EXIT_FAILURE);
+	}
+	return memory;
+}
+
+/* Runs each selected test that no other lane has taken. */
+static void run_lane(char *const *globs, struct progress *progress)
+{
+	unsigned int index = 0, mine = progress->taken++;
+
+	test_outcome = map_shared(sizeof(*test_outcome));
+	for (const struct test *test = tests; test; test = test->next) {
+		if (selected(test, globs) && index++ == mine) {
+			progress->counts[run(test)]++;
+			mine = progress->taken++;
+		}
+	}
+}
+
+static void run_lanes(char *const *globs, struct progress *progress, long lanes)
+{
+	for (long i = 0; i < lanes; i++) {
+		if (fork() == 0) {
+			run_lane(globs, progress);
+			exit(EXIT_SUCCESS);
+		}
+	}
+	/* If a fork failed, so will a wait. */
+	for (long i = 0; i < lanes; i++) {
+		int status;
+
+		if (wait(&status) < 0 || status) {
+			printf("FAIL: a lane of the runner did not finish\n");
+			progress->counts[FAILED]++;
+		}
+	}
+}
+
+/* TEST_LANES tests run at once, which suits a suite that mostly waits. */
 static int run_selected(char *const *globs)
 {
-	unsigned int counts[VERDICTS] = { 0 };
+	const char *text = getenv("TEST_LANES");
+	const long lanes = text ? strtol(text, NULL, 10) : 1;
+	struct progress *progress = map_shared(sizeof(*progress));
+	const atomic_uint *counts = progress->counts;
 
-	test_outcome = mmap(NULL, sizeof(*test_outcome), PROT_READ | PROT_WRITE,
-			    MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-	if (test_outcome == MAP_FAILED) {
-		perror("mmap");
-		return EXIT_FAILURE;
-	}
-	for (const struct test *test = tests; test; test = test->next)
-		if (selected(test, globs))
-			counts[run(test)]++;
+	if (lanes > 1)
+		run_lanes(globs, progress, lanes);
+	else
+		run_lane(globs, progress);
 	printf("%u ok, %u failed, %u skipped\n", counts[PASSED], counts[FAILED], counts[SKIPPED]);
 	if (counts[FAILED])
 		return EXIT_FAILURE;
