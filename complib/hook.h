@@ -11,17 +11,16 @@
 
 /* Each passes the handle of the object that its comment names. */
 enum hook_point {
-	HOOK_PIN_CHECKED,    /* any: found live, and the pin is not yet recorded */
-	HOOK_PIN_RECORDED,   /* any: recorded, and not yet checked again */
-	HOOK_PIN_ERASED,     /* any: erased, and the state is not yet looked at */
-	HOOK_COMMIT,	     /* the new object: its parents are not yet checked again */
-	HOOK_TASK_TAKEN,     /* the task's object: taken off the queue, and not yet admitted */
-	HOOK_CQ_EVENT,	     /* the CQ: its event is read, and nothing is pinned yet (any lock) */
-	HOOK_CQ_ARMING,	     /* the CQ: found empty, and not yet armed */
-	HOOK_BATCH_ADMITTED, /* the QP: admitted, and entries that waited are not yet dequeued */
-	HOOK_BATCH_TAKEN,    /* the QP: its entries are dequeued, and the handler has not begun */
-	HOOK_POST_RECORDED,  /* the QP or SRQ: the device is about to be called (post lock) */
-	HOOK_POST_DONE,	     /* the QP or SRQ: the device call has just returned (post lock) */
+	HOOK_PIN_CHECKED,   /* any: found live, and the pin is not yet recorded */
+	HOOK_PIN_RECORDED,  /* any: recorded, and not yet checked again */
+	HOOK_PIN_ERASED,    /* any: erased, and the state is not yet looked at */
+	HOOK_COMMIT,	    /* the new object: its parents are not yet checked again */
+	HOOK_TASK_TAKEN,    /* the task's object: taken off the queue, and not yet admitted */
+	HOOK_CQ_EVENT,	    /* the CQ: its event is read, and nothing is pinned yet (any lock) */
+	HOOK_CQ_ARMING,	    /* the CQ: found empty, and not yet armed */
+	HOOK_BATCH_TAKEN,   /* the QP: its entries are dequeued, and the handler has not begun */
+	HOOK_POST_RECORDED, /* the QP or SRQ: the device is about to be called (post lock) */
+	HOOK_POST_DONE,	    /* the QP or SRQ: the device call has just returned (post lock) */
 };
 
 /* Whether this is a build for testing, which can afford checks on the data path. */

@@ -29,7 +29,7 @@
  * burst, surveys are spaced so that this is a small share of the time, and each serves more
  * objects.
  */
-#define FENCE_SPACING 12
+#define FENCE_SPACING 16
 #define FENCE_BURST_NS (2 * NS_PER_MS)
 #define FENCE_LEAST_NS 500
 #define FENCE_MOST_NS 20000 /* more means that this thread was preempted */

@@ -16,8 +16,17 @@
 #include "al/core/slot.h"
 #include "complib/hook.h"
 
-/* A thread's further pins are counted in the slot. */
-#define PIN_ENTRIES 15
+/* Any pin can take one of the first entries. A thread's further pins are counted in the slot. */
+#define PIN_OPEN_ENTRIES 12
+
+/* The data path has the other entries to itself, and so needs no search. */
+enum pass_entry {
+	PASS_FOR_PROCESS = PIN_OPEN_ENTRIES,
+	PASS_FOR_CALLBACK, /* only under a pin in the entry above, so it is free when needed */
+	PASS_FOR_LEAF,	   /* a call that runs no callback, so it is always free */
+	PIN_ENTRIES
+};
+
 /* An unused entry. Zero means that the thread is not registered, which closes the fast path. */
 #define PIN_FREE 1
 
@@ -38,11 +47,12 @@ enum pin_standing {
 /*
  * What a handle led to when the thread last pinned it: see pass_recall(). Only the thread reads it.
  * A memo's index has the handle's low bit, so one that is empty holds a handle with the other.
+ * Before the thread's first pin they are all zero, and no pin holds since the record is not listed.
  */
 struct pin_memo {
 	ibal_obj_t handle;
 	const struct slot *slot;
-	void *part, *flag; /* the class's own */
+	void *part, *hold; /* the class's own */
 };
 
 /* A pin takes the first free entry, so its cost does not depend on the handle's value. */
@@ -83,7 +93,7 @@ static ALWAYS_INLINE struct pin_record *own_record(void)
 	return record;
 }
 
-/* The first entry that has this value, or NULL. */
+/* The first open entry that has this value, or NULL. */
 static ALWAYS_INLINE struct pin_entry *entry_with(struct pin_record *record, ibal_obj_t value)
 {
 	struct pin_entry *entry = record->entries;
@@ -92,27 +102,31 @@ static ALWAYS_INLINE struct pin_entry *entry_with(struct pin_record *record, iba
 		return entry;
 	if (likely(load_relaxed(&(++entry)->handle) == value))
 		return entry;
-	while (++entry < record->entries + PIN_ENTRIES) {
+	while (++entry < record->entries + PIN_OPEN_ENTRIES) {
 		if (load_relaxed(&entry->handle) == value)
 			return entry;
 	}
 	return NULL;
 }
 
-static ALWAYS_INLINE void pin_erase(struct pin_entry *entry, ibal_obj_t handle)
-{
-	const struct slot *slot = entry->slot;
+/* For an erased entry whose gate is not open to asymmetric pins. */
+void ibal__pin_erase_fenced(struct pin_entry *entry, const struct slot *slot, ibal_obj_t handle);
 
+static ALWAYS_INLINE void pin_erase_of(struct pin_entry *entry, const struct slot *slot,
+				       ibal_obj_t handle)
+{
 	/* Erase before looking: the other way round, the dispatcher can see the pin, sleep, and
 	 * never be woken. */
 	store_release(&entry->handle, PIN_FREE);
 	atomic_signal_fence(memory_order_seq_cst);
 	test_hook(HOOK_PIN_ERASED, handle);
-	if (likely(load_relaxed(&slot->gate) == gate_key(handle, PIN_ASYMMETRIC)))
-		return;
-	atomic_store(&entry->handle, PIN_FREE);
-	if (unlikely(atomic_load(&slot->gate) != gate_key(handle, PIN_FENCED)))
-		ibal__wake(handle);
+	if (unlikely(load_relaxed(&slot->gate) != gate_key(handle, PIN_ASYMMETRIC)))
+		ibal__pin_erase_fenced(entry, slot, handle);
+}
+
+static ALWAYS_INLINE void pin_erase(struct pin_entry *entry, ibal_obj_t handle)
+{
+	pin_erase_of(entry, entry->slot, handle);
 }
 
 /* Records the pin, and then checks that the dispatcher cannot have missed it. */
@@ -122,7 +136,6 @@ static ALWAYS_INLINE bool pin_record(const struct pin_record *record, struct pin
 	memory_order look = mode == PIN_FENCED ? memory_order_seq_cst : memory_order_relaxed;
 
 	test_hook(HOOK_PIN_CHECKED, handle);
-	entry->slot = slot;
 	if (mode == PIN_FENCED)
 		atomic_store(&entry->handle, handle);
 	else
@@ -143,6 +156,7 @@ static ALWAYS_INLINE enum pin_outcome pin_fast(const struct pin_record *record,
 
 	if (unlikely(!entry || !slot))
 		return PIN_NOT_TRIED;
+	entry->slot = slot;
 	/* The acquire pairs with the commit, to show a whole object. */
 	gate = load_acquire(&slot->gate);
 	if (likely(gate == gate_key(handle, PIN_ASYMMETRIC)))
@@ -234,34 +248,28 @@ static ALWAYS_INLINE void pass_leave(struct pass pass)
 	unpin_in_record(pass.record, pass.handle);
 }
 
-/* The data path tries these entries, which other pins reach last, and so needs no search. */
-enum pass_entry {
-	PASS_FOR_CALLBACK = PIN_ENTRIES - 3,
-	PASS_FOR_PROCESS,
-	PASS_FOR_LEAF, /* a call that runs no callback */
-};
-
 /*
- * A pin in one given entry, for a caller that has the handle's slot, which may be NULL. After false
- * it has set no error, and the caller must try one of the pins above in its place.
+ * A pin in one of the data path's entries, which must be free. The slot may be NULL. After false it
+ * has set no error, and the caller must try one of the pins above in its place.
  */
 static ALWAYS_INLINE bool pass_try(struct pass pass, enum pass_entry index, const struct slot *slot)
 {
 	struct pin_entry *entry = &pass.record->entries[index];
-	enum pin_outcome outcome = PIN_NOT_TRIED;
+	const enum pin_outcome outcome = pin_fast(pass.record, entry, slot, pass.handle);
 
-	if (likely(load_relaxed(&entry->handle) == PIN_FREE))
-		outcome = pin_fast(pass.record, entry, slot, pass.handle);
 	if (unlikely(outcome == PIN_TOO_LATE))
 		pin_erase(entry, pass.handle);
 	return likely(outcome == PIN_HELD);
 }
 
-/* For a pin in a given entry, under which no callback has run. */
-static ALWAYS_INLINE void pass_end_at_once(struct pass pass, enum pass_entry index)
+/* Also false in a thread that has never pinned. */
+static ALWAYS_INLINE bool pass_is_free(struct pass pass, enum pass_entry index)
 {
-	pin_erase(&pass.record->entries[index], pass.handle);
+	return load_relaxed(&pass.record->entries[index].handle) == PIN_FREE;
 }
+
+/* Takes back a pin of pass_recall() that has not held, and empties the memo. */
+void ibal__pass_forget(enum pass_entry index, struct pin_memo *memo);
 
 /*
  * As pass_try(), if the memo has the handle, which the thread has then found live in an instance
@@ -272,26 +280,36 @@ static ALWAYS_INLINE bool pass_recall(struct pass pass, enum pass_entry index,
 {
 	struct pin_entry *entry = &pass.record->entries[index];
 
-	/* The memos of a thread that is not registered are not even empty. */
-	if (unlikely(load_relaxed(&entry->handle) != PIN_FREE) ||
-	    unlikely(memo->handle != pass.handle))
+	if (unlikely(memo->handle != pass.handle))
 		return false;
 	if (likely(pin_record(pass.record, entry, memo->slot, pass.handle, PIN_ASYMMETRIC)))
 		return true;
-	memo->handle = ~pass.handle;
-	pin_erase(entry, pass.handle);
+	ibal__pass_forget(index, memo);
 	return false;
 }
 
-/* A callback that pins and unpins the same handle may have erased this entry, and left another. */
-static ALWAYS_INLINE void pass_end(struct pass pass, enum pass_entry index)
-{
-	struct pin_entry *entry = &pass.record->entries[index];
+/* The rest of pass_nest(), with counted_pins or at a closed gate. */
+bool ibal__pass_nest_fenced(struct pass pass, const struct slot *slot);
 
-	if (likely(load_relaxed(&entry->handle) == pass.handle))
-		pin_erase(entry, pass.handle);
-	else
-		ibal_unpin(pass.handle);
+/*
+ * Pins a live object in PASS_FOR_CALLBACK. The thread has another of the same instance pinned in
+ * PASS_FOR_PROCESS, which keeps the record listed. The caller has seen the object whole, and does
+ * not try again once it is closing, so the first look is not needed either.
+ */
+static ALWAYS_INLINE bool pass_nest(struct pass pass, const struct slot *slot)
+{
+	test_hook(HOOK_PIN_CHECKED, pass.handle);
+	store_release(&pass.record->entries[PASS_FOR_CALLBACK].handle, pass.handle);
+	atomic_signal_fence(memory_order_seq_cst);
+	test_hook(HOOK_PIN_RECORDED, pass.handle);
+	return likely(load_acquire(&slot->gate) == gate_key(pass.handle, PIN_ASYMMETRIC)) ||
+	       ibal__pass_nest_fenced(pass, slot);
+}
+
+/* Ends any of those three. */
+static ALWAYS_INLINE void pass_end(struct pass pass, enum pass_entry index, const struct slot *slot)
+{
+	pin_erase_of(&pass.record->entries[index], slot, pass.handle);
 }
 
 static ALWAYS_INLINE void *gate_enter(ibal_obj_t handle, const struct ibal_class *cls, int *err)

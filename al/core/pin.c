@@ -48,6 +48,34 @@ int ibal__pin_slow(ibal_obj_t handle, enum pin_kind kind, struct pin_entry *late
 	return err ? ibal__fail_handle(handle) : 0;
 }
 
+void ibal__pin_erase_fenced(struct pin_entry *entry, const struct slot *slot, ibal_obj_t handle)
+{
+	atomic_store(&entry->handle, PIN_FREE);
+	if (unlikely(atomic_load(&slot->gate) != gate_key(handle, PIN_FENCED)))
+		ibal__wake(handle);
+}
+
+COLD void ibal__pass_forget(enum pass_entry index, struct pin_memo *memo)
+{
+	const ibal_obj_t handle = memo->handle;
+
+	memo->handle = ~handle;
+	if (handle)
+		pin_erase_of(&ibal__pins.entries[index], memo->slot, handle);
+}
+
+bool ibal__pass_nest_fenced(struct pass pass, const struct slot *slot)
+{
+	struct pin_entry *entry = &pass.record->entries[PASS_FOR_CALLBACK];
+
+	atomic_store(&entry->handle, pass.handle);
+	if (likely(atomic_load(&slot->gate) == gate_key(pass.handle, PIN_FENCED)))
+		return true;
+	atomic_store(&entry->handle, PIN_FREE);
+	ibal__wake(pass.handle);
+	return false;
+}
+
 int ibal__unpin_slow(ibal_obj_t handle)
 {
 	if (!handle)
@@ -71,7 +99,13 @@ COLD int ibal__pin_wrong_class(const struct slot *slot, ibal_obj_t handle,
 
 bool ibal__pinned_here(ibal_obj_t handle)
 {
-	return handle > PIN_FREE && (entry_with(own_record(), handle) || ibal__counted_has(handle));
+	if (handle <= PIN_FREE)
+		return false;
+	for (size_t i = 0; i < PIN_ENTRIES; i++) {
+		if (load_relaxed(&ibal__pins.entries[i].handle) == handle)
+			return true;
+	}
+	return ibal__counted_has(handle);
 }
 
 bool ibal__any_pin_here(void)

@@ -95,6 +95,13 @@ static ALWAYS_INLINE bool slot_is_live(const struct slot *slot, ibal_obj_t handl
 	return word_is_live(atomic_load(&slot->word), handle);
 }
 
+/* The same, and quicker for most. */
+static ALWAYS_INLINE bool slot_is_open(const struct slot *slot, ibal_obj_t handle)
+{
+	return likely(load_relaxed(&slot->gate) == gate_key(handle, PIN_ASYMMETRIC)) ||
+	       slot_is_live(slot, handle);
+}
+
 static inline enum slot_state slot_state(const struct slot *slot, ibal_obj_t handle)
 {
 	return word_state(atomic_load(&slot->word), handle);

@@ -117,12 +117,6 @@ struct adapter {
 	struct adapter_cm_state *_Atomic cm_state;
 };
 
-/* The bit that a wr_id has if it is a receive's. */
-#define ADAPTER_WR_ID_RECV 1
-
-/* As ibv_poll_cq(), but it need not fill in more than wr_id, status and vendor_err of a send. */
-typedef int adapter_poll_fn(struct ibv_cq *cq, int room, struct ibv_wc *wc);
-
 struct provider {
 	/* As ibal_dev_list(). */
 	int (*list)(struct ibal_dev_info *list, int room);
@@ -168,15 +162,15 @@ struct provider {
 	int (*destroy_qp)(struct ibv_qp *qp);
 
 	/*
-	 * Queues on which the driver takes no lock; a provider has all four of these, or none. An
-	 * unlocked CQ comes with a thread domain, or the call fails and leaves nothing behind. The
+	 * Queues on which the driver takes no lock; a provider has all three of these, or none. An
+	 * unlocked CQ is an extended one, and comes with a thread domain, or the call fails and
+	 * leaves nothing behind. The
 	 * layer lets one thread at a time poll the CQ, resize it or destroy a QP of it. A QP that
 	 * is created in a parent domain, which dealloc_pd frees, has the same rule for posts, and
 	 * shares it with the other send queues of that thread domain.
 	 */
 	int (*create_unlocked_cq)(struct adapter *adapter, int size, int comp_vector, bool notify,
 				  void *cq_context, struct ibv_cq **cq, struct ibv_td **domain);
-	adapter_poll_fn *poll_unlocked_cq;
 	int (*alloc_parent_domain)(struct ibv_pd *pd, struct ibv_td *domain,
 				   struct ibv_pd **parent);
 	int (*dealloc_td)(struct ibv_td *domain);

@@ -54,23 +54,28 @@ static inline void record_fail(struct ibv_wc *record, enum ibv_wc_status status,
 	};
 }
 
+/* Takes from the device's completion what a post could not know of a receive that succeeds. */
+static ALWAYS_INLINE void record_receive(struct ibv_wc *record, const struct ibv_wc *wc)
+{
+	record->opcode = wc->opcode;
+	record->byte_len = wc->byte_len;
+	record->imm_data = wc->wc_flags & FLAGS_WITH_DATA ? wc->imm_data : 0;
+	record->src_qp = wc->src_qp;
+	record->wc_flags = wc->wc_flags;
+	record->pkey_index = wc->pkey_index;
+	record->slid = wc->slid;
+	record->sl = wc->sl;
+	record->dlid_path_bits = wc->dlid_path_bits;
+}
+
 /* Turns the device's completion into the request's result. */
 static ALWAYS_INLINE void record_complete(struct ibv_wc *record, const struct ibv_wc *wc,
 					  bool is_receive)
 {
-	if (unlikely(wc->status != IBV_WC_SUCCESS)) {
+	if (unlikely(wc->status != IBV_WC_SUCCESS))
 		record_fail(record, wc->status, wc->vendor_err);
-	} else if (is_receive) {
-		record->opcode = wc->opcode;
-		record->byte_len = wc->byte_len;
-		record->imm_data = wc->wc_flags & FLAGS_WITH_DATA ? wc->imm_data : 0;
-		record->src_qp = wc->src_qp;
-		record->wc_flags = wc->wc_flags;
-		record->pkey_index = wc->pkey_index;
-		record->slid = wc->slid;
-		record->sl = wc->sl;
-		record->dlid_path_bits = wc->dlid_path_bits;
-	}
+	else if (is_receive)
+		record_receive(record, wc);
 }
 
 #endif

@@ -9,7 +9,7 @@ int ibal__ring_init(struct ring *ring, uint32_t depth, bool ordered, bool traced
 	const size_t addr_size = traced ? sizeof(*ring->addrs) : 0;
 
 	ring->depth = depth;
-	ring->mask = count - 1;
+	ring->mask = (uint32_t)count - 1;
 	ring->ordered = ordered;
 	ring->records = calloc(count, sizeof(*ring->records) + addr_size + sizeof(*ring->early));
 	if (!ring->records)
@@ -26,6 +26,12 @@ void ibal__ring_start(struct ring *ring, enum wr_id_kind kind, uint32_t index, u
 	store_relaxed(&ring->tail, first);
 	store_relaxed(&ring->head, first);
 	store_relaxed(&ring->retired, first);
+}
+
+void ibal__ring_label(struct ring *ring, uint32_t qp_num)
+{
+	for (uint64_t i = 0; i <= ring->mask; i++)
+		ring->records[i].qp_num = qp_num;
 }
 
 void ibal__ring_free(struct ring *ring)
@@ -66,7 +72,7 @@ static void finish_range(struct ring *ring, uint64_t from, uint64_t to, bool suc
 
 int ibal__ring_complete(struct ring *ring, const struct ibv_wc *wc)
 {
-	const uint64_t ahead = ring_distance(wc, ring_wr_id(ring, ring->done));
+	const uint64_t ahead = ring_distance(wc->wr_id, ring_wr_id(ring, ring->done));
 	const uint64_t seq = ring->done + ahead;
 	const bool is_receive = ring->tag & WR_ID_RECV, succeeded = wc->status == IBV_WC_SUCCESS;
 	const bool overtakes = ring->ordered && ahead;

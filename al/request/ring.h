@@ -22,11 +22,11 @@
 #define RING_STALE (-1)
 
 struct ring {
-	struct ibv_wc *records;
-	uint64_t mask, depth;
-	uint64_t tag; /* the low bits of its device wr_ids */
-	_Atomic uint64_t tail, head, retired;
 	uint64_t done;
+	_Atomic uint64_t head, retired, tail;
+	struct ibv_wc *records;
+	uint32_t mask, depth;
+	uint64_t tag;	      /* the low bits of its device wr_ids */
 	uint32_t early_count; /* requests that have finished while an earlier one has not */
 	bool ordered;	      /* the device finishes requests in the order of their posting */
 
@@ -58,10 +58,18 @@ static inline bool ring_is_pending(const struct ring *ring)
 	return ring->done != load_acquire(&ring->tail);
 }
 
+/* Whether results have been handed out, and their callback has yet to return. */
+static ALWAYS_INLINE bool ring_is_lent(const struct ring *ring)
+{
+	return load_relaxed(&ring->retired) != load_relaxed(&ring->head);
+}
+
 /* -ENOMEM. A depth of 0 gives a ring that only counts. */
 int ibal__ring_init(struct ring *ring, uint32_t depth, bool ordered, bool traced);
 /* Before the first post. Numbers go on from those of the last queue to have had that index. */
 void ibal__ring_start(struct ring *ring, enum wr_id_kind kind, uint32_t index, uint64_t first);
+/* Also before the first post: fills in what all of the records have in common. */
+void ibal__ring_label(struct ring *ring, uint32_t qp_num);
 void ibal__ring_free(struct ring *ring);
 
 /* Finishes as flushed every unfinished request from seq onwards. The device must not have them. */
@@ -74,17 +82,18 @@ void ibal__ring_void(struct ring *ring);
  */
 int ibal__ring_complete(struct ring *ring, const struct ibv_wc *wc);
 
-/* How many requests the completion is beyond the one with that wr_id; huge for another tag. */
-static ALWAYS_INLINE uint64_t ring_distance(const struct ibv_wc *wc, uint64_t wr_id)
+/* How many requests one wr_id is beyond another; huge if their tags differ. */
+static ALWAYS_INLINE uint64_t ring_distance(uint64_t wr_id, uint64_t from)
 {
-	const uint64_t difference = wc->wr_id - wr_id;
+	const uint64_t difference = wr_id - from;
 
 	return difference >> RING_SEQ_SHIFT | difference << (64 - RING_SEQ_SHIFT);
 }
 
 /*
- * Enters the completions from wc onwards for as long as they are this ring's successes, in order.
- * Returns the first that is not, for ibal__ring_complete() or another ring; or end.
+ * Enters a run: the completions from wc onwards, for as long as they are this ring's successes, in
+ * order. Returns the first that is not
+ * part of the run, for ibal__ring_complete() or another ring; or end.
  */
 static ALWAYS_INLINE const struct ibv_wc *ring_complete_run(struct ring *ring,
 							    const struct ibv_wc *wc,
@@ -94,21 +103,23 @@ static ALWAYS_INLINE const struct ibv_wc *ring_complete_run(struct ring *ring,
 	const uint64_t tail = load_acquire(&ring->tail);
 	uint64_t done = ring->done, wr_id = ring_wr_id(ring, done);
 
-	if (unlikely(ring->early_count))
+	if (unlikely(wc->status != IBV_WC_SUCCESS) || unlikely(done == tail) ||
+	    unlikely(ring->early_count))
 		return wc;
+	if (unlikely(wc->wr_id != wr_id)) {
+		/* A send's success also proves that of the unsignaled sends before it. */
+		if (is_receive || ring_distance(wc->wr_id, wr_id) >= tail - done || !ring->ordered)
+			return wc;
+		done += ring_distance(wc->wr_id, wr_id);
+		wr_id = wc->wr_id;
+	}
 	do {
-		if (unlikely(wc->status != IBV_WC_SUCCESS) || unlikely(done == tail))
-			break;
-		if (unlikely(wc->wr_id != wr_id)) {
-			/* A send's success also proves that of the unsignaled sends before it. */
-			if (is_receive || ring_distance(wc, wr_id) >= tail - done || !ring->ordered)
-				break;
-			done += ring_distance(wc, wr_id);
-			wr_id = wc->wr_id;
-		}
-		record_complete(ring_record(ring, done++), wc, is_receive);
+		if (is_receive)
+			record_receive(ring_record(ring, done), wc);
+		done++;
 		wr_id += RING_WR_ID_STEP;
-	} while (++wc != end);
+	} while (++wc != end && wc->wr_id == wr_id && likely(wc->status == IBV_WC_SUCCESS) &&
+		 likely(done != tail));
 	ring->done = done;
 	return wc;
 }
@@ -135,30 +146,30 @@ static ALWAYS_INLINE void ring_skip_silent(struct ring *ring)
 }
 
 /*
- * Hands out the next results where they lie, up to room, which is from 1 to BATCH. They last until
+ * Hands out the next results where they lie, up to room and at most a BATCH. They last until
  * the head moves again. There must be one at least, and none that is silent.
  */
-static ALWAYS_INLINE const struct ibv_wc *ring_lend(struct ring *ring, uint64_t room, int *count)
+static ALWAYS_INLINE const struct ibv_wc *ring_lend(struct ring *ring, int room, int *count)
 {
 	const uint64_t head = load_relaxed(&ring->head), index = head & ring->mask;
 	uint64_t lent = ring->done - head;
 
 	if (unlikely(lent > 1))
-		lent = min_size(min_size(lent, room), ring->mask + 1 - index);
+		lent = min_size(min_size(lent, min_u32((uint32_t)room, BATCH)),
+				ring->mask + 1 - index);
 	store_release(&ring->head, head + lent);
 	*count = (int)lent;
 	return &ring->records[index];
 }
 
 /*
- * Copies out up to room results that are not silent, of requests below end, and returns how many.
- * end is past the head and at most done, and room is at least 1. addrs may be NULL.
+ * Copies out up to room results that are not silent, and returns how many. Some request must have
+ * finished, and room is at least 1. addrs may be NULL.
  */
-static ALWAYS_INLINE int ring_take(struct ring *ring, uint64_t end, struct ibv_wc *wc,
-				   uint64_t *addrs, int room)
+static ALWAYS_INLINE int ring_take(struct ring *ring, struct ibv_wc *wc, uint64_t *addrs, int room)
 {
 	const struct ibv_wc *const records = ring->records;
-	const uint64_t mask = ring->mask;
+	const uint64_t mask = ring->mask, end = ring->done;
 	uint64_t seq = load_relaxed(&ring->head);
 	int count = 0;
 

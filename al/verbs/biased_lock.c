@@ -8,7 +8,7 @@
 #define STREAK_GROWTH 8
 #define LONGEST_STREAK (UINT32_C(1) << 17)
 
-_Static_assert(_Alignof(struct pin_record) >= BIAS_FLAGS, "a thread's id needs zero low bits");
+_Static_assert(_Alignof(struct pin_record) >= BIAS_SEATS, "a thread's id needs zero low bits");
 
 void ibal__biased_lock_init(struct biased_lock *lock, const void *object, bool eager)
 {
@@ -20,15 +20,15 @@ void ibal__biased_lock_init(struct biased_lock *lock, const void *object, bool e
 
 static COLD void revoke_bias(struct biased_lock *lock)
 {
-	const atomic_bool *flag = &lock->flags[atomic_exchange(&lock->owner, 0) % BIAS_FLAGS];
+	struct bias_seat *seat = &lock->seats[load_relaxed(&lock->owner) % BIAS_SEATS];
 
-	/*
-	 * After the barrier, either the owner sees that it has lost the bias, or we see its
-	 * flag.
+	store_relaxed(&lock->owner, 0);
+	atomic_store(&seat->granted, false);
+	/* After the barrier, either the owner sees that it has lost the bias, or we see it inside.
 	 */
 	for (unsigned tries = 0; ibal__fence_all_threads(lock->object); tries++)
 		ibal__give_way(tries);
-	for (unsigned tries = 0; load_acquire(flag); tries++)
+	for (unsigned tries = 0; load_acquire(&seat->inside.held); tries++)
 		ibal__give_way(tries);
 	lock->streak_needed = min_u32(lock->streak_needed * STREAK_GROWTH, LONGEST_STREAK);
 }
@@ -36,10 +36,11 @@ static COLD void revoke_bias(struct biased_lock *lock)
 static COLD void grant_bias(struct biased_lock *lock, uintptr_t thread)
 {
 	lock->streak = 0;
-	for (size_t i = 0; i < BIAS_FLAGS; i++) {
+	for (size_t i = 0; i < BIAS_SEATS; i++) {
 		if (!lock->threads[i] || lock->threads[i] == thread) {
 			lock->threads[i] = thread;
-			store_relaxed(&lock->owner, thread + i);
+			store_relaxed(&lock->seats[i].granted, true);
+			store_release(&lock->owner, thread + i);
 			return;
 		}
 	}
@@ -49,17 +50,22 @@ static COLD void grant_bias(struct biased_lock *lock, uintptr_t thread)
 static COLD void wait_in_line(struct biased_lock *lock)
 {
 	lock_acquire(&lock->turnstile);
-	lock_acquire(&lock->plain);
+	lock_acquire(&lock->plain.inside);
 	lock_release(&lock->turnstile);
 }
 
 lock_hold ibal__biased_lock_slow(struct biased_lock *lock, bool seeks_bias)
 {
-	if (unlikely(load_relaxed(&lock->turnstile.held)) || unlikely(!lock_try(&lock->plain)))
+	const uintptr_t thread = this_thread();
+	lock_hold hold = biased_lock_try(lock, thread);
+
+	/* For biased_lock_again(), whose last hold may have earned the bias. */
+	if (hold)
+		return hold;
+	if (unlikely(load_relaxed(&lock->turnstile.held)) ||
+	    unlikely(!lock_try(&lock->plain.inside)))
 		wait_in_line(lock);
 	if (lock->streak_needed) {
-		const uintptr_t thread = this_thread();
-
 		if (unlikely(load_relaxed(&lock->owner)))
 			revoke_bias(lock);
 		if (lock->last != thread) {
@@ -69,10 +75,10 @@ lock_hold ibal__biased_lock_slow(struct biased_lock *lock, bool seeks_bias)
 		if (seeks_bias && unlikely(++lock->streak >= lock->streak_needed))
 			grant_bias(lock, thread);
 	}
-	return &lock->plain.held;
+	return &lock->plain;
 }
 
 lock_hold ibal__biased_lock_briefly(struct biased_lock *lock)
 {
-	return biased_lock_as(lock, this_thread(), false);
+	return biased_lock_as(lock, false);
 }

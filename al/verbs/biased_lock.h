@@ -3,9 +3,8 @@
  * then on takes it with plain loads and stores. Any other thread can still take it at any time: it
  * first revokes the bias, which costs one membarrier(). This is the gate's handshake again:
  *
- *	owner		raise its flag; if it is still the owner, enter
- *	revoker		take the plain lock; clear the owner; membarrier(); wait for the flag to
- *drop
+ *	owner		set "inside" in its seat; if "granted" is still set, enter
+ *	revoker		take the plain lock; clear "granted"; membarrier(); wait until not "inside"
  *
  * Each revocation makes the next bias harder to get, so a lock that threads really share stays a
  * plain one. A thread that has to wait is served before the holder can take the lock again.
@@ -17,28 +16,34 @@
 #include "complib/lock.h"
 
 /*
- * A former owner may be about to raise its flag, however long ago it lost the bias. So a flag stays
+ * A former owner may be about to set "inside", however long ago it lost the bias. So a seat stays
  * with its thread for good, and only this many different threads can get one lock's bias.
  */
-#define BIAS_FLAGS 8
+#define BIAS_SEATS 8
+
+struct bias_seat {
+	struct lock inside;
+	atomic_bool granted;
+};
 
 struct biased_lock {
-	_Atomic uintptr_t owner; /* a thread's id plus the index of its flag, or 0 */
-	atomic_bool flags[BIAS_FLAGS];
-	struct lock plain, turnstile;
+	_Atomic uintptr_t owner; /* a thread's id plus the index of its seat, or 0 */
+	struct bias_seat seats[BIAS_SEATS];
+	struct bias_seat plain; /* never granted; its "inside" is the plain lock */
+	struct lock turnstile;
 	bool eager; /* its user has promised one thread at a time */
 
 	/* Under the plain lock. */
 	uint32_t streak;	/* acquisitions in a row by the last thread */
 	uint32_t streak_needed; /* for the bias; 0 where membarrier() may not be used */
-	uintptr_t last, threads[BIAS_FLAGS];
+	uintptr_t last, threads[BIAS_SEATS];
 	const void *object;
 };
 
-/* What biased_unlock() clears: the owner's flag, or the plain lock. */
-typedef atomic_bool *lock_hold;
+/* Where the holder is inside: its own seat, or the plain lock's. */
+typedef struct bias_seat *lock_hold;
 
-/* Unique among the living threads, and a multiple of BIAS_FLAGS. */
+/* Unique among the living threads, and a multiple of BIAS_SEATS. */
 static ALWAYS_INLINE uintptr_t this_thread(void)
 {
 	return (uintptr_t)&ibal__pins;
@@ -50,38 +55,34 @@ lock_hold ibal__biased_lock_slow(struct biased_lock *lock, bool seeks_bias);
 /* For the control path, which uses a bias that the thread has, and never earns it one. */
 lock_hold ibal__biased_lock_briefly(struct biased_lock *lock);
 
-/* Fails unless the thread, which is this_thread(), has the bias. flag is from an earlier hold. */
-static ALWAYS_INLINE bool biased_lock_again(struct biased_lock *lock, lock_hold flag,
-					    uintptr_t thread)
+/* Takes the lock if the seat, which is the caller's own, still has the bias. */
+static ALWAYS_INLINE bool seat_enter(struct bias_seat *seat)
 {
-	store_relaxed(flag, true);
-	/* Raise before looking; membarrier() makes a full fence of this. */
+	/* A thread can inherit a dead one's id. TSan does not see libc order the two. */
+	if (SANITIZING)
+		(void)load_acquire(&seat->inside.held);
+	store_relaxed(&seat->inside.held, true);
+	/* Set before looking; membarrier() makes a full fence of this. */
 	atomic_signal_fence(memory_order_seq_cst);
-	if (likely((load_acquire(&lock->owner) ^ thread) < BIAS_FLAGS))
+	if (likely(load_acquire(&seat->granted)))
 		return true;
-	store_release(flag, false);
+	lock_release(&seat->inside);
 	return false;
 }
 
-/* Returns NULL unless the thread has the bias. */
+/* Returns NULL unless the thread, which is this_thread(), has the bias. */
 static ALWAYS_INLINE lock_hold biased_lock_try(struct biased_lock *lock, uintptr_t thread)
 {
-	const uintptr_t index = load_relaxed(&lock->owner) ^ thread;
-	atomic_bool *flag;
+	const uintptr_t index = load_acquire(&lock->owner) ^ thread;
 
-	if (unlikely(index >= BIAS_FLAGS))
+	if (unlikely(index >= BIAS_SEATS) || unlikely(!seat_enter(&lock->seats[index])))
 		return NULL;
-	flag = &lock->flags[index];
-	/* A thread can inherit a dead one's id. TSan does not see libc order the two. */
-	if (SANITIZING)
-		(void)load_acquire(flag);
-	return likely(biased_lock_again(lock, flag, thread)) ? flag : NULL;
+	return &lock->seats[index];
 }
 
-static ALWAYS_INLINE lock_hold biased_lock_as(struct biased_lock *lock, uintptr_t thread,
-					      bool seeks_bias)
+static ALWAYS_INLINE lock_hold biased_lock_as(struct biased_lock *lock, bool seeks_bias)
 {
-	lock_hold hold = biased_lock_try(lock, thread);
+	lock_hold hold = biased_lock_try(lock, this_thread());
 
 	return likely(hold) ? hold : ibal__biased_lock_slow(lock, seeks_bias);
 }
@@ -89,18 +90,20 @@ static ALWAYS_INLINE lock_hold biased_lock_as(struct biased_lock *lock, uintptr_
 /* For the data path. The caller has an object pinned, so the barrier reaches its thread. */
 static ALWAYS_INLINE lock_hold biased_lock(struct biased_lock *lock)
 {
-	return biased_lock_as(lock, this_thread(), true);
+	return biased_lock_as(lock, true);
 }
 
-/* The same, for a caller that has this_thread() at hand. */
-static ALWAYS_INLINE lock_hold biased_lock_for(struct biased_lock *lock, uintptr_t thread)
+/* The same, for a thread that has just given up that hold. */
+static ALWAYS_INLINE lock_hold biased_lock_again(struct biased_lock *lock, lock_hold hold)
 {
-	return biased_lock_as(lock, thread, true);
+	if (likely(load_relaxed(&hold->granted)) && likely(seat_enter(hold)))
+		return hold;
+	return ibal__biased_lock_slow(lock, true);
 }
 
 static ALWAYS_INLINE void biased_unlock(lock_hold hold)
 {
-	store_release(hold, false);
+	lock_release(&hold->inside);
 }
 
 #endif

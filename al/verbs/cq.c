@@ -3,8 +3,8 @@
  *
  * Any thread may reap: it polls the device, under the CQ's lock, and enters each completion in the
  * record of its request. A queue that has results joins the ready list. One thread at a time
- * delivers: it pins the first ready queue's object, drops the lock, copies results out and calls
- * the handler. So posting, reaping and the teardown of other QPs go on during a handler. With
+ * delivers: it pins the first ready queue's object, takes a batch of results, drops the lock and
+ * calls the handler. So posting, reaping and the teardown of other QPs go on during a handler. With
  * IBAL_CQ_POLL there is no delivery, and ibal_cq_poll() copies the results out under the lock.
  */
 #include "al/verbs/cq.h"
@@ -21,9 +21,6 @@
 #define ARM_RETRY_MS 10
 #define FIRST_INDEXES 4
 
-_Static_assert(WR_ID_RECV == ADAPTER_WR_ID_RECV && (WR_ID_SHARED & ADAPTER_WR_ID_RECV) &&
-		       !(WR_ID_PROBE & ADAPTER_WR_ID_RECV),
-	       "providers know a receive by this bit");
 _Static_assert(offsetof(struct cq, target) == 0, "see struct target");
 
 static const char *const mode_names[] = {
@@ -43,8 +40,8 @@ static bool needs_reaping(const struct queue *queue)
 {
 	const struct ring *ring = &queue->ring;
 
-	return queue->waiters.top && queue->cq->mode != IBAL_CQ_DISPATCH && !queue->lent &&
-	       load_relaxed(&ring->head) == ring->done && ring_is_pending(ring) &&
+	return queue->waiters.top && queue->cq->mode != IBAL_CQ_DISPATCH &&
+	       load_relaxed(&ring->retired) == ring->done && ring_is_pending(ring) &&
 	       ring_record(ring, ring->done)->status == RECORD_SILENT;
 }
 
@@ -56,11 +53,9 @@ static NOINLINE void serve_waiters(struct queue *queue)
 		queue->ops->stalled(queue);
 }
 
-/* For a queue that has no results out with a callback. */
+/* All that has been handed out is back. */
 static ALWAYS_INLINE void retire(struct queue *queue)
 {
-	if (queue->poster.selective)
-		ring_skip_silent(&queue->ring);
 	store_release(&queue->ring.retired, load_relaxed(&queue->ring.head));
 	if (unlikely(queue->waiters.top))
 		serve_waiters(queue);
@@ -81,25 +76,51 @@ static ALWAYS_INLINE void list_if_ready(struct cq *cq, struct queue *queue)
 		queue->ops->kept_back(queue);
 }
 
-/* After requests have finished. */
-static ALWAYS_INLINE void advance(struct cq *cq, struct queue *queue)
+/* Silent sends that have succeeded need no callback, so they retire as soon as they are first. */
+static ALWAYS_INLINE void retire_silent(struct queue *queue)
 {
-	if (unlikely(queue->poster.selective) && !queue->lent)
-		retire(queue);
+	ring_skip_silent(&queue->ring);
+	retire(queue);
+}
+
+/* After requests have finished. */
+static NOINLINE void advance(struct cq *cq, struct queue *queue)
+{
+	if (queue->poster.selective && !ring_is_lent(&queue->ring))
+		retire_silent(queue);
 	list_if_ready(cq, queue);
 }
 
-/* After results have been copied out, and their callback, if they have one, has returned. */
-static ALWAYS_INLINE void give_back(struct cq *cq, struct queue *queue)
+static NOINLINE void give_back_any(struct queue *queue)
 {
-	queue->lent = false;
-	if (unlikely(queue->member.shared))
-		ibal__shared_retire(queue);
-	retire(queue);
-	/* A reaper may have listed it for results that have since been taken. */
-	if (unlikely(list_linked(&queue->ready)))
+	if (!queue->poster.selective) {
+		if (queue->member.shared)
+			ibal__shared_retire(queue);
+		retire(queue);
+		return;
+	}
+	retire_silent(queue);
+	/* It may have been listed for sends that were all silent. */
+	if (list_linked(&queue->ready) && !has_results(queue))
 		list_remove(&queue->ready);
-	list_if_ready(cq, queue);
+}
+
+/* After results have been handed out, and their callback, if they have one, has returned. */
+static ALWAYS_INLINE void give_back(struct queue *queue)
+{
+	if (likely(queue->plain))
+		retire(queue);
+	else
+		give_back_any(queue);
+}
+
+static void set_paused(struct queue *queue, bool paused)
+{
+	queue->paused = paused;
+	queue->plain = !paused && !queue->poster.traced && !queue->poster.selective &&
+		       !queue->member.shared;
+	if (paused)
+		list_remove(&queue->ready);
 }
 
 /* Has the dispatcher come for what is ready, if that is its job. */
@@ -169,7 +190,7 @@ static NOINLINE void enter_one(struct cq *cq, const struct ibv_wc *wc)
 	advance(cq, queue);
 }
 
-/* Enters the successes of one ring that come next, and returns that queue; or NULL if none do. */
+/* Enters the run that begins at *next, and returns its queue; or NULL if none does. */
 static ALWAYS_INLINE struct queue *enter_run(struct cq *cq, const struct ibv_wc **next,
 					     const struct ibv_wc *end)
 {
@@ -178,9 +199,18 @@ static ALWAYS_INLINE struct queue *enter_run(struct cq *cq, const struct ibv_wc 
 
 	if (unlikely(!queue))
 		return NULL;
-	*next = wc->wr_id & WR_ID_RECV ? ring_complete_run(&queue->ring, wc, end, true)
-				       : ring_complete_run(&queue->ring, wc, end, false);
+	*next = unlikely(wc->wr_id & WR_ID_RECV) ? ring_complete_run(&queue->ring, wc, end, true)
+						 : ring_complete_run(&queue->ring, wc, end, false);
 	return likely(*next != wc) ? queue : NULL;
+}
+
+/* advance(), after a run. */
+static ALWAYS_INLINE void end_run(struct cq *cq, struct queue *queue)
+{
+	if (unlikely(!queue->plain))
+		advance(cq, queue);
+	else if (likely(!list_linked(&queue->ready)))
+		list_append(&cq->ready, &queue->ready);
 }
 
 static NOINLINE void enter_all(struct cq *cq, const struct ibv_wc *wc, const struct ibv_wc *end)
@@ -189,7 +219,7 @@ static NOINLINE void enter_all(struct cq *cq, const struct ibv_wc *wc, const str
 		struct queue *queue = enter_run(cq, &wc, end);
 
 		if (likely(queue))
-			advance(cq, queue);
+			end_run(cq, queue);
 		else
 			enter_one(cq, wc++);
 	}
@@ -198,37 +228,42 @@ static NOINLINE void enter_all(struct cq *cq, const struct ibv_wc *wc, const str
 /* A poll that fails loses its batch. One that keeps failing must not keep its caller busy. */
 static COLD int fail_poll(struct cq *cq)
 {
-	const bool again = cq->poll_failed;
+	const bool again = cq->failed_at == load_relaxed(&cq->entries) + 1;
 
-	cq->poll_failed = true;
+	cq->failed_at = load_relaxed(&cq->entries) + 1;
 	fail_all(cq);
 	return again ? 0 : REAP_BATCH;
 }
 
-/* Returns how many completions the device gave, or a negative number for fail_poll(). */
-static ALWAYS_INLINE int poll_device(struct cq *cq, struct ibv_wc wc[REAP_BATCH])
+/*
+ * Polls the device once, and returns how many completions it gave. Most polls give one run of a
+ * plain queue. A caller that has found nothing ready can pass lone, to get such a queue at once and
+ * not by way of the ready list.
+ */
+static ALWAYS_INLINE int reap_lone(struct cq *cq, struct queue **lone)
 {
-	const int count = cq->poll ? cq->poll(cq->native, REAP_BATCH, wc)
-				   : ibv_poll_cq(cq->native, REAP_BATCH, wc);
+	struct ibv_wc wc[REAP_BATCH];
+	const int count = poll_native(cq->method, cq->native, wc);
+	const struct ibv_wc *next = wc;
+	struct queue *queue;
 
-	if (likely(count >= 0)) {
-		cq->poll_failed = false;
-		counter_add(&cq->entries, (uint64_t)count);
+	if (count <= 0)
+		return unlikely(count) ? fail_poll(cq) : 0;
+	counter_add(&cq->entries, (unsigned)count);
+	queue = lone ? enter_run(cq, &next, wc + count) : NULL;
+	if (likely(next == wc + count) && likely(queue->plain)) {
+		*lone = queue;
+		return count;
 	}
+	if (queue)
+		end_run(cq, queue);
+	enter_all(cq, next, wc + count);
 	return count;
 }
 
-/* Polls the device once, and returns how many completions it gave. */
-static ALWAYS_INLINE int reap(struct cq *cq)
+static NOINLINE int reap(struct cq *cq)
 {
-	struct ibv_wc wc[REAP_BATCH];
-	const int count = poll_device(cq, wc);
-
-	if (unlikely(count < 0))
-		return fail_poll(cq);
-	if (count)
-		enter_all(cq, wc, wc + count);
-	return count;
+	return reap_lone(cq, NULL);
 }
 
 /* ---- Arming ---- */
@@ -284,39 +319,19 @@ void ibal__cq_reap(struct cq *cq)
 		pthread_mutex_unlock(&cq->suspend);
 }
 
-static int poll_nothing(struct ibv_cq *native, int room, struct ibv_wc *wc)
-{
-	(void)native;
-	(void)room;
-	(void)wc;
-	return 0;
-}
-
-/* iWARP has no source QP, LIDs or partitions, and its drivers leave those fields unwritten. */
-static int poll_iwarp(struct ibv_cq *native, int room, struct ibv_wc *wc)
-{
-	const int count = ibv_poll_cq(native, room, wc);
-
-	for (int i = 0; i < count; i++) {
-		wc[i].src_qp = wc[i].pkey_index = wc[i].slid = 0;
-		wc[i].sl = wc[i].dlid_path_bits = 0;
-	}
-	return count;
-}
-
-static void set_poll(struct cq *cq, adapter_poll_fn *poll)
+static void set_method(struct cq *cq, enum poll_method method)
 {
 	lock_hold hold = lock_briefly(cq);
 
-	cq->poll = poll;
+	cq->method = method;
 	biased_unlock(hold);
 }
 
-static adapter_poll_fn *usual_poll(const struct cq *cq)
+static enum poll_method usual_method(const struct cq *cq)
 {
 	if (cq->domain)
-		return dev_provider(cq->dev)->poll_unlocked_cq;
-	return cq->dev->adapter.info.transport == IBV_TRANSPORT_IWARP ? poll_iwarp : NULL;
+		return POLL_EXTENDED;
+	return cq->dev->adapter.info.transport == IBV_TRANSPORT_IWARP ? POLL_IWARP : POLL_ARRAY;
 }
 
 void ibal__cq_suspend(struct cq *cq)
@@ -324,14 +339,14 @@ void ibal__cq_suspend(struct cq *cq)
 	if (!cq->needs_suspending)
 		return;
 	pthread_mutex_lock(&cq->suspend);
-	set_poll(cq, poll_nothing);
+	set_method(cq, POLL_SUSPENDED);
 }
 
 void ibal__cq_resume(struct cq *cq)
 {
 	if (!cq->needs_suspending)
 		return;
-	set_poll(cq, usual_poll(cq));
+	set_method(cq, usual_method(cq));
 	/*
 	 * Whoever polled meanwhile took the CQ for empty, and may have armed it and gone to
 	 * sleep.
@@ -378,6 +393,7 @@ int ibal__cq_attach(struct queue *queue, enum wr_id_kind kind)
 		cq->first_free = cq->indexes[index].next_free;
 		cq->queues[index] = queue;
 		ibal__ring_start(&queue->ring, kind, index, cq->indexes[index].next_seq);
+		set_paused(queue, false);
 	}
 	biased_unlock(hold);
 	if (err == -ENOSPC)
@@ -464,9 +480,7 @@ void ibal__cq_pause(struct queue *queue, bool paused)
 {
 	lock_hold hold = lock_briefly(queue->cq);
 
-	queue->paused = paused;
-	if (paused)
-		list_remove(&queue->ready);
+	set_paused(queue, paused);
 	show_and_unlock(queue, hold);
 }
 
@@ -575,66 +589,83 @@ bool ibal__cq_needs_reaping(struct queue *queue)
 	return needs;
 }
 
-/* ---- Handing results out ---- */
+/* ---- Under the lock: handing results out ---- */
+
+static ALWAYS_INLINE struct queue *first_ready(const struct cq *cq)
+{
+	return container_of(cq->ready.next, struct queue, ready);
+}
 
 static ALWAYS_INLINE struct queue *pop_ready(struct cq *cq)
 {
-	return container_of(list_pop(&cq->ready), struct queue, ready);
+	struct queue *queue = first_ready(cq);
+
+	list_remove(&queue->ready);
+	return queue;
 }
 
-/* Copies out up to room results, of the requests below end. addrs may be NULL. */
-static NOINLINE int take_any(struct queue *queue, uint64_t end, struct ibv_wc *wc, uint64_t *addrs,
-			     int room)
+/* After a queue that is off the list has handed results out: the other queues come first. */
+static ALWAYS_INLINE void list_the_rest(struct cq *cq, struct queue *queue)
+{
+	if (unlikely(has_results(queue)))
+		list_append(&cq->ready, &queue->ready);
+}
+
+/* Copies out up to room results. addrs may be NULL. */
+static ALWAYS_INLINE int take(struct queue *queue, struct ibv_wc *wc, uint64_t *addrs, int room)
 {
 	if (queue->member.shared)
-		return ibal__shared_take(queue, end, wc, addrs, room);
-	return ring_take(&queue->ring, end, wc, addrs, room);
+		return ibal__shared_take(queue, wc, addrs, room);
+	return ring_take(&queue->ring, wc, addrs, room);
 }
 
-static COLD int take_and_trace(struct queue *queue, uint64_t end, struct ibv_wc *wc, int room)
-{
-	uint64_t addrs[BATCH];
-	const int count = take_any(queue, end, wc, addrs, room);
+/* Results that have been copied out for a callback. */
+struct batch {
+	struct ibv_wc wc[BATCH];
+	uint64_t addrs[BATCH]; /* if it is traced */
+	bool traced;
+};
 
-	ibal__trace_completions(queue->poster.keys.object, wc, addrs, count);
-	return count;
+static ALWAYS_INLINE int take_batch(struct queue *queue, struct batch *batch, int room)
+{
+	batch->traced = queue->poster.traced;
+	if (unlikely(batch->traced))
+		return take(queue, batch->wc, batch->addrs, room);
+	return take(queue, batch->wc, NULL, room);
 }
 
-/* For whoever has borrowed the queue, and holds no lock. room is at most BATCH. */
-static ALWAYS_INLINE int take(struct queue *queue, uint64_t end, struct ibv_wc *wc, int room)
+/* Without the lock, since it calls the user. */
+static ALWAYS_INLINE void trace_batch(const struct queue *queue, const struct batch *batch,
+				      int count)
 {
-	if (unlikely(queue->poster.traced))
-		return take_and_trace(queue, end, wc, room);
-	if (queue->member.shared)
-		return ibal__shared_take(queue, end, wc, NULL, room);
-	return ring_take(&queue->ring, end, wc, NULL, room);
+	if (unlikely(batch->traced))
+		ibal__trace_completions(queue->poster.keys.object, batch->wc, batch->addrs, count);
 }
 
 static void end_reclaim(struct queue *const *queue)
 {
 	lock_hold hold = lock_briefly((*queue)->cq);
 
-	give_back((*queue)->cq, *queue);
+	give_back(*queue);
 	biased_unlock(hold);
 }
 
 void ibal__cq_reclaim(struct queue *queue, ibal_reclaim_fn *on_reclaim)
 {
 	for (;;) {
+		struct batch batch;
 		lock_hold hold = lock_briefly(queue->cq);
-		const uint64_t end = queue->ring.done;
-		const bool any = queue->lent = has_results(queue);
+		const int count = has_results(queue) ? take_batch(queue, &batch, BATCH) : 0;
 
 		biased_unlock(hold);
-		if (!any)
+		if (!count)
 			return;
 
 		struct queue *const lent ON_EXIT(end_reclaim) = queue;
-		struct ibv_wc wc[BATCH];
-		const int count = take(lent, end, wc, BATCH);
 
+		trace_batch(lent, &batch, count);
 		if (on_reclaim)
-			on_reclaim(wc, count, queue->context);
+			on_reclaim(batch.wc, count, queue->context);
 	}
 }
 
@@ -657,15 +688,27 @@ static ALWAYS_INLINE void end_delivery(struct cq *cq, lock_hold hold, bool more)
 struct callback {
 	struct cq *cq;
 	struct queue *queue; /* lent and pinned; may be NULL */
+	bool nested;	     /* the pin is pass_nest()'s */
 };
 
-static COLD void recover_from_throw(struct cq *cq, struct queue *queue)
+static ALWAYS_INLINE void unpin_queue(struct pin_record *record, const struct queue *queue,
+				      bool nested)
+{
+	const struct pass pass = { record, queue->handle };
+
+	if (nested)
+		pass_end(pass, PASS_FOR_CALLBACK, queue->slot);
+	else
+		pass_leave(pass);
+}
+
+static COLD void recover_from_throw(struct cq *cq, struct queue *queue, bool nested)
 {
 	lock_hold hold = lock_briefly(cq);
 
 	if (queue) {
-		give_back(cq, queue);
-		gate_unpin(queue->handle);
+		give_back(queue);
+		unpin_queue(own_record(), queue, nested);
 	}
 	end_delivery(cq, hold, true);
 }
@@ -673,91 +716,106 @@ static COLD void recover_from_throw(struct cq *cq, struct queue *queue)
 static ALWAYS_INLINE void end_callback(const struct callback *callback)
 {
 	if (unlikely(callback->cq))
-		recover_from_throw(callback->cq, callback->queue);
+		recover_from_throw(callback->cq, callback->queue, callback->nested);
+}
+
+/* One thread's turn at a CQ's handlers. It has the lock, except during a callback. */
+struct turn {
+	lock_hold hold;
+	int left; /* of its budget */
+	bool dry; /* its last poll has emptied the device */
+};
+
+/* The queue's object could not be pinned. Returns false if that was for lack of memory. */
+static COLD bool pass_over(struct queue *queue)
+{
+	/* A closing QP's results are for its teardown to hand back. */
+	set_paused(queue, !gate_is_open(queue->handle));
+	list_if_ready(queue->cq, queue);
+	return queue->paused;
 }
 
 /*
- * Gives one batch of a queue's results to its handler, and returns how many. The queue is off the
- * ready list, and its object is pinned. It is called and returns under the lock.
+ * Gives one batch to the handler of a queue that is off the ready list, and whose object is pinned.
+ * It ends that pin. With plain, the results stay where they lie.
  */
-static ALWAYS_INLINE int call_handler(struct cq *cq, lock_hold *hold, struct queue *queue,
-				      uintptr_t thread, int room, const bool plain)
+static ALWAYS_INLINE struct turn call_handler(struct cq *cq, struct queue *queue, struct turn turn,
+					      struct pin_record *record, bool nested,
+					      const bool plain)
 {
-	const uint64_t end = queue->ring.done;
-	const int most = room < BATCH ? room : BATCH;
-	struct ibv_wc copies[BATCH];
-	const struct ibv_wc *wc = copies;
+	struct batch batch;
+	const struct ibv_wc *wc = batch.wc;
 	int count;
 
-	queue->lent = true;
 	if (plain)
-		wc = ring_lend(&queue->ring, (uint64_t)most, &count);
-	biased_unlock(*hold);
+		wc = ring_lend(&queue->ring, turn.left, &count);
+	else
+		count = take_batch(queue, &batch, turn.left < BATCH ? turn.left : BATCH);
+	list_the_rest(cq, queue);
+	turn.left -= count;
+	counter_add(&cq->delivered, (uint64_t)count);
+	biased_unlock(turn.hold);
 	{
-		struct callback callback ON_EXIT(end_callback) = { cq, queue };
+		struct callback callback ON_EXIT(end_callback) = { cq, queue, nested };
 
-		test_hook(HOOK_BATCH_ADMITTED, queue->handle);
 		if (!plain)
-			count = take(queue, end, copies, most);
+			trace_batch(queue, &batch, count);
 		test_hook(HOOK_BATCH_TAKEN, queue->handle);
-		if (likely(queue->on_completion))
-			queue->on_completion((ibal_qp_t){ queue->handle }, wc, count,
-					     queue->context);
+		queue->on_completion((ibal_qp_t){ queue->handle }, wc, count, queue->context);
 		callback.cq = NULL;
 	}
-	*hold = biased_lock_for(&cq->lock, thread);
-	counter_add(&cq->delivered, (uint64_t)count);
-	give_back(cq, queue);
-	return count;
+	turn.hold = biased_lock_again(&cq->lock, turn.hold);
+	if (plain)
+		retire(queue);
+	else
+		give_back_any(queue);
+	unpin_queue(record, queue, nested);
+	return turn;
 }
 
-/* As deliver_batch(), for any queue and any way of pinning. */
-static NOINLINE int deliver_any_batch(struct cq *cq, lock_hold *hold, struct queue *queue, int room)
+static NOINLINE struct turn call_any_handler(struct cq *cq, struct queue *queue, struct turn turn,
+					     struct pin_record *record, bool nested)
 {
-	const struct pass pass = pass_for(queue->handle);
-	int count;
-
-	if (unlikely(!pass_admit(pass))) {
-		/* A closing QP's results are for its teardown to hand back. */
-		queue->paused = !gate_is_open(pass.handle);
-		list_if_ready(cq, queue);
-		return queue->paused ? 0 : -1;
-	}
-	count = call_handler(cq, hold, queue, (uintptr_t)pass.record, room, false);
-	pass_leave(pass);
-	return count;
-}
-
-/* Whether its results lie side by side in the ring. The one at the head is never silent. */
-static ALWAYS_INLINE bool can_lend(const struct queue *queue)
-{
-	return likely(queue->plain) || (queue->poster.selective && !queue->poster.traced &&
-					queue->ring.done - load_relaxed(&queue->ring.head) == 1);
+	return call_handler(cq, queue, turn, record, nested, false);
 }
 
 /*
- * Pins the object of a queue that has results, and calls its handler. Returns the number of
- * results, or -1 if there is no memory for a pin. Until the pin, only the lock keeps the queue in
- * memory.
+ * Reaps and delivers until the budget is spent. Until its object is pinned, only the lock keeps a
+ * queue in memory. nested says that the CQ is pinned in PASS_FOR_PROCESS. Afterwards, dry says that
+ * nothing is ready either.
  */
-static ALWAYS_INLINE int deliver_batch(struct cq *cq, lock_hold *hold, struct queue *queue,
-				       struct pin_record *record, int room)
+static ALWAYS_INLINE struct turn deliver(struct cq *cq, struct turn turn, const bool nested)
 {
-	const struct pass pass = { record, queue->handle };
-	int count;
+	struct pin_record *const record = own_record();
 
-	assume(queue->slot);
-	if (likely(can_lend(queue)) && pass_try(pass, PASS_FOR_CALLBACK, queue->slot)) {
-		count = call_handler(cq, hold, queue, (uintptr_t)record, room, true);
-		pass_end((struct pass){ record, queue->handle }, PASS_FOR_CALLBACK);
-	} else {
-		/* Through a local, so that the caller's can stay in a register. */
-		lock_hold held = *hold;
+	/* Completions of silent sends spend no budget, so the polls are bounded too. */
+	for (uint32_t polls = load_relaxed(&cq->most_polls);; polls--) {
+		while (!list_empty(&cq->ready)) {
+			struct queue *queue;
+			struct pass pass;
 
-		count = deliver_any_batch(cq, &held, queue, room);
-		*hold = held;
+			if (unlikely(!turn.left))
+				return (struct turn){ turn.hold, 0, false };
+			queue = pop_ready(cq);
+			pass = (struct pass){ record, queue->handle };
+			if (unlikely(nested ? !pass_nest(pass, queue->slot) : !pass_admit(pass))) {
+				if (!pass_over(queue))
+					return (struct turn){ turn.hold, turn.left, false };
+			} else if (likely(queue->plain)) {
+				turn = call_handler(cq, queue, turn, record, nested, true);
+			} else {
+				turn = call_any_handler(cq, queue, turn, record, nested);
+			}
+		}
+		if (likely(turn.dry) || !turn.left || !polls)
+			return turn;
+		turn.dry = reap(cq) < cq->full_poll;
 	}
-	return count;
+}
+
+static NOINLINE struct turn deliver_unnested(struct cq *cq, struct turn turn)
+{
+	return deliver(cq, turn, false);
 }
 
 /* Without the lock: delivers one event. Returns false if there is none, or no memory for a pin. */
@@ -789,7 +847,7 @@ static bool deliver_event(struct cq *cq)
 /* Drops the lock for the callbacks, and takes it again. */
 static NOINLINE lock_hold deliver_events(struct cq *cq, lock_hold hold)
 {
-	struct callback callback ON_EXIT(end_callback) = { cq, NULL };
+	struct callback callback ON_EXIT(end_callback) = { .cq = cq };
 
 	biased_unlock(hold);
 	for (int i = 0; i < EVENTS_PER_PASS && deliver_event(cq); i++)
@@ -798,70 +856,36 @@ static NOINLINE lock_hold deliver_events(struct cq *cq, lock_hold hold)
 	return lock_briefly(cq);
 }
 
+static ALWAYS_INLINE lock_hold deliver_any_events(struct cq *cq, lock_hold hold)
+{
+	return unlikely(load_relaxed(&cq->has_events)) ? deliver_events(cq, hold) : hold;
+}
+
 static ALWAYS_INLINE bool has_backlog(const struct cq *cq)
 {
 	return !list_empty(&cq->ready) || load_relaxed(&cq->has_events);
 }
 
-/* Drops the lock for the device's call, and takes it again. */
-static lock_hold arm_for_task(struct cq *cq, lock_hold hold)
+/* The dispatcher's turn leaves the CQ armed, or asks for another. It gives up the lock. */
+static void deliver_for_task(struct cq *cq, lock_hold hold)
 {
-	biased_unlock(hold);
-	test_hook(HOOK_CQ_ARMING, ibal_obj_handle(cq));
-	arm_device(cq, false);
-	return lock_briefly(cq);
-}
+	struct turn turn = { deliver_any_events(cq, hold), TASK_BUDGET, false };
+	int before;
 
-/*
- * Runs the handlers of up to "left" results, and returns how much of that is left. The caller holds
- * the lock and has set "delivering", and gives up both. dry says that it has just found the device
- * empty. The dispatcher's turn must leave the CQ armed.
- */
-static ALWAYS_INLINE int deliver(struct cq *cq, lock_hold hold, int left, bool dry,
-				 const bool for_task)
-{
-	struct pin_record *const record = own_record();
-	uint32_t polls = dry ? 0 : load_relaxed(&cq->most_polls);
-	bool must_arm = for_task, more = true;
-
-	if (unlikely(load_relaxed(&cq->has_events)))
-		hold = deliver_events(cq, hold);
-	while (likely(left > 0)) {
-		if (!list_empty(&cq->ready)) {
-			const int count = deliver_batch(cq, &hold, pop_ready(cq), record, left);
-
-			if (unlikely(count < 0))
-				break;
-			left -= count;
-			/* A handler may have posted, and a poll costs far less than an arming. */
-			if (must_arm && !polls && count)
-				polls = load_relaxed(&cq->most_polls);
-		} else if (polls) {
-			if (reap(cq) < cq->full_poll)
-				polls = 0;
-			else if (unlikely(!--polls))
-				break;
-		} else if (must_arm && !load_relaxed(&cq->armed)) {
-			hold = arm_for_task(cq, hold);
-			must_arm = false;
-			/* A completion from before the arming raises no event. */
-			polls = load_relaxed(&cq->most_polls);
-		} else {
-			more = false;
-			break;
-		}
+	/* A handler may have posted, and a poll costs far less than an arming. */
+	do {
+		before = turn.left;
+		turn = deliver_unnested(cq, (struct turn){ turn.hold, turn.left, false });
+	} while (turn.dry && turn.left != before);
+	if (turn.dry && !load_relaxed(&cq->armed)) {
+		biased_unlock(turn.hold);
+		test_hook(HOOK_CQ_ARMING, ibal_obj_handle(cq));
+		arm_device(cq, false);
+		/* A completion from before the arming raises no event. */
+		turn = deliver_unnested(cq, (struct turn){ lock_briefly(cq), turn.left, false });
 	}
-	if (unlikely(load_relaxed(&cq->has_events)))
-		hold = deliver_events(cq, hold);
-	/* After a user's turn, what is still in the device has raised an event of its own. */
-	end_delivery(cq, hold,
-		     (for_task && more) || (cq->mode == IBAL_CQ_DISPATCH && has_backlog(cq)));
-	return left;
-}
-
-static NOINLINE int deliver_for_user(struct cq *cq, lock_hold hold, int left, bool dry)
-{
-	return deliver(cq, hold, left, dry, false);
+	hold = deliver_any_events(cq, turn.hold);
+	end_delivery(cq, hold, !turn.dry || has_backlog(cq));
 }
 
 static COLD int refuse(const struct cq *cq, const char *call, int count)
@@ -873,51 +897,59 @@ static COLD int refuse(const struct cq *cq, const char *call, int count)
 			      cq->mode == IBAL_CQ_POLL ? "ibal_cq_poll" : "ibal_cq_process");
 }
 
-/*
- * It is called under the lock, and gives that up. Most turns are one poll that gives one queue's
- * results, and that queue need not join the ready list.
- */
-static ALWAYS_INLINE int process(struct cq *cq, lock_hold hold, int budget,
-				 struct pin_record *record)
+/* The rest of a user's turn. It gives up the lock, and returns what is left of the budget. */
+static ALWAYS_INLINE int finish_turn(struct cq *cq, struct turn turn, const bool nested)
 {
-	struct ibv_wc wc[REAP_BATCH];
-	int count, delivered = 0;
-
-	if (unlikely(cq->delivering)) {
-		biased_unlock(hold);
-		return 0;
-	}
-	cq->delivering = true;
-	if (unlikely(has_backlog(cq)) || unlikely(!budget))
-		return budget - deliver_for_user(cq, hold, budget, false);
-	count = poll_device(cq, wc);
-	if (count > 0) {
-		const struct ibv_wc *next = wc, *const end = wc + count;
-		struct queue *queue = enter_run(cq, &next, end);
-
-		if (likely(next == end) && unlikely(queue->poster.selective))
-			retire(queue);
-		if (likely(next == end) && likely(has_results(queue)) && likely(!queue->paused)) {
-			delivered = deliver_batch(cq, &hold, queue, record, budget);
-			delivered = delivered < 0 ? 0 : delivered;
-		} else {
-			if (queue)
-				advance(cq, queue);
-			enter_all(cq, next, end);
-		}
-	} else if (unlikely(count < 0)) {
-		count = fail_poll(cq);
-	}
-	if (unlikely(has_backlog(cq)) || unlikely(count >= cq->full_poll))
-		return budget -
-		       deliver_for_user(cq, hold, budget - delivered, count < cq->full_poll);
-	end_delivery(cq, hold, false);
-	return delivered;
+	turn.hold = deliver_any_events(cq, turn.hold);
+	turn = nested ? deliver(cq, turn, true) : deliver_unnested(cq, turn);
+	turn.hold = deliver_any_events(cq, turn.hold);
+	/* What is still in the device has raised an event of its own. */
+	end_delivery(cq, turn.hold, cq->mode == IBAL_CQ_DISPATCH && has_backlog(cq));
+	return turn.left;
 }
 
-static ALWAYS_INLINE void end_process_pass(const struct pass *pass)
+static NOINLINE int finish_nested_turn(struct cq *cq, lock_hold hold, int left, bool dry)
 {
-	pass_end(*pass, PASS_FOR_PROCESS);
+	return finish_turn(cq, (struct turn){ hold, left, dry }, true);
+}
+
+/* Returns false, having given up the lock, if another turn is under way. */
+static ALWAYS_INLINE bool begin_turn(struct cq *cq, lock_hold hold)
+{
+	if (unlikely(cq->delivering)) {
+		biased_unlock(hold);
+		return false;
+	}
+	cq->delivering = true;
+	return true;
+}
+
+/*
+ * A user's turn, with the CQ pinned in PASS_FOR_PROCESS. It gives up the lock. The commonest turns
+ * end here: those that find nothing, or one batch.
+ */
+static ALWAYS_INLINE int process(struct cq *cq, lock_hold hold, struct pin_record *record,
+				 int budget)
+{
+	struct turn turn = { hold, budget, true };
+	struct queue *lone = NULL;
+	int count;
+
+	if (!begin_turn(cq, hold))
+		return 0;
+	if (unlikely(has_backlog(cq)))
+		return budget - finish_nested_turn(cq, hold, budget, false);
+	count = reap_lone(cq, &lone);
+	if (likely(lone)) {
+		if (likely(pass_nest((struct pass){ record, lone->handle }, lone->slot)))
+			turn = call_handler(cq, lone, turn, record, true, true);
+		else
+			pass_over(lone);
+	}
+	if (unlikely(has_backlog(cq)) || unlikely(count >= cq->full_poll))
+		return budget - finish_nested_turn(cq, turn.hold, turn.left, count < cq->full_poll);
+	end_delivery(cq, turn.hold, false);
+	return budget - turn.left;
 }
 
 static NOINLINE int pin_and_process(ibal_cq_t cq, int budget)
@@ -936,37 +968,45 @@ static NOINLINE int pin_and_process(ibal_cq_t cq, int budget)
 
 	struct cq *const occupied ON_EXIT(cq_leave) = cq_enter(state);
 
-	(void)occupied;
-	return process(state, biased_lock(&state->lock), budget, pinned.record);
+	lock_hold hold = biased_lock(&state->lock);
+
+	if (!begin_turn(state, hold))
+		return 0;
+	return budget - finish_turn(state, (struct turn){ hold, budget, false }, false);
 }
 
-static ALWAYS_INLINE struct biased_lock *lock_of_cq(void *cq)
+static struct biased_lock *lock_for_process(void *state)
 {
-	return &((struct cq *)cq)->lock;
+	struct cq *cq = state;
+
+	return cq->mode != IBAL_CQ_POLL ? &cq->lock : NULL;
 }
 
-static ALWAYS_INLINE bool has_handlers(const void *state)
-{
-	const struct cq *cq = state;
+struct process_pin {
+	struct pin_record *record;
+	const struct cq *cq;
+};
 
-	return cq->mode != IBAL_CQ_POLL;
+static ALWAYS_INLINE void end_process_pin(const struct process_pin *pin)
+{
+	pass_end((struct pass){ pin->record, pin->cq->handle }, PASS_FOR_PROCESS, pin->cq->slot);
 }
 
 int ibal_cq_process(ibal_cq_t cq, int budget)
 {
-	const struct call call = { &ibal__cq_class, 0, has_handlers, lock_of_cq, PASS_FOR_PROCESS,
-				   MEMOS_OF_PROCESS };
+	static const struct call call = { &ibal__cq_class, 0, lock_for_process, PASS_FOR_PROCESS,
+					  MEMOS_OF_PROCESS };
 	const struct pass pass = pass_for(cq.obj);
-	lock_hold hold;
-	struct cq *state = likely(budget > 0) ? shortcut_enter(call, pass, &hold) : NULL;
+	const struct pin_memo *held = likely(budget > 0) ? shortcut_enter(&call, pass) : NULL;
 
-	if (likely(state)) {
-		const struct pass pinned ON_EXIT(end_process_pass) = pass;
+	if (likely(held)) {
+		const struct process_pin pinned ON_EXIT(end_process_pin) = { pass.record,
+									     held->part };
 		struct cq *occupied ON_EXIT(cq_leave) = NULL;
 
-		if (cq_try_enter(state, &occupied))
-			return process(state, hold, budget, pinned.record);
-		biased_unlock(hold);
+		if (cq_try_enter(held->part, &occupied))
+			return process(held->part, held->hold, pass.record, budget);
+		biased_unlock(held->hold);
 	}
 	return pin_and_process(cq, budget);
 }
@@ -983,11 +1023,11 @@ static _Thread_local struct notices {
 static ALWAYS_INLINE bool has_ready(struct cq *cq)
 {
 	while (!list_empty(&cq->ready)) {
-		struct queue *queue = container_of(cq->ready.next, struct queue, ready);
+		struct queue *queue = first_ready(cq);
 
-		if (likely(slot_is_live(queue->slot, queue->handle)))
+		if (likely(slot_is_open(queue->slot, queue->handle)))
 			return true;
-		pop_ready(cq)->paused = true;
+		set_paused(queue, true);
 	}
 	return false;
 }
@@ -999,69 +1039,75 @@ static NOINLINE bool borrow(struct queue *queue)
 		return queue->borrower == &notices;
 	if (!gate_admit(queue->handle))
 		return false;
-	queue->lent = true;
 	queue->borrower = &notices;
 	queue->next_borrowed = notices.borrowed;
 	notices.borrowed = queue;
 	return true;
 }
 
-/* It is called under the lock, and gives that up. */
-static ALWAYS_INLINE int poll_results(struct cq *cq, lock_hold hold, int room, struct ibv_wc *wc,
-				      uint64_t *addrs)
+/* Hands out up to room results of a queue that is off the ready list. addrs may be NULL. */
+static ALWAYS_INLINE int poll_queue(struct cq *cq, struct queue *queue, struct ibv_wc *wc,
+				    uint64_t *addrs, int room, const bool plain)
 {
-	const bool in_notice = notices.depth;
-	uint32_t polls = load_relaxed(&cq->most_polls);
-	struct list passed_over;
-	int count = 0;
+	const int count =
+		plain ? ring_take(&queue->ring, wc, NULL, room) : take(queue, wc, addrs, room);
 
-	list_init(&passed_over);
-	while (count < room) {
-		struct queue *queue;
-
-		if (!has_ready(cq)) {
-			if (!polls)
-				break;
-			polls = reap(cq) < cq->full_poll ? 0 : polls - 1;
-			continue;
-		}
-		queue = pop_ready(cq);
-		if (unlikely(in_notice) && !borrow(queue)) {
-			list_append(&passed_over, &queue->ready);
-			continue;
-		}
-		/* A batch at a time, so that queues take turns. */
-		const int most = room - count < BATCH ? room - count : BATCH;
-
-		if (likely(!queue->member.shared) && !addrs)
-			count += ring_take(&queue->ring, queue->ring.done, wc + count, NULL, most);
-		else
-			count += take_any(queue, queue->ring.done, wc + count,
-					  addrs ? addrs + count : NULL, most);
-		if (unlikely(queue->lent))
-			list_if_ready(cq, queue);
-		else
-			give_back(cq, queue);
-	}
-	list_splice(&cq->ready, &passed_over);
+	list_the_rest(cq, queue);
+	if (plain && likely(!queue->borrower))
+		retire(queue);
+	else if (!queue->borrower)
+		give_back(queue);
 	counter_add(&cq->delivered, (uint64_t)count);
-	biased_unlock(hold);
 	return count;
 }
 
-static COLD int poll_and_trace(struct cq *cq, int room, struct ibv_wc *wc)
+/* Fills wc from count up to room, and returns how far it got. It gives up the lock. */
+static NOINLINE int poll_results(struct cq *cq, struct turn turn, struct ibv_wc *wc,
+				 uint64_t *addrs, int count)
 {
-	int count = 0, taken;
+	const bool in_notice = notices.depth;
+	const int room = turn.left;
+	struct list passed_over;
 
-	do {
+	list_init(&passed_over);
+	for (uint32_t polls = load_relaxed(&cq->most_polls);; polls--) {
+		while (count < room && has_ready(cq)) {
+			struct queue *queue = pop_ready(cq);
+
+			/* A batch at a time, so that queues take turns. */
+			if (likely(!in_notice) || borrow(queue))
+				count += poll_queue(
+					cq, queue, wc + count, addrs ? addrs + count : NULL,
+					room - count < BATCH ? room - count : BATCH, false);
+			else
+				list_append(&passed_over, &queue->ready);
+		}
+		if (turn.dry || count == room || !polls)
+			break;
+		turn.dry = reap(cq) < cq->full_poll;
+	}
+	list_splice(&cq->ready, &passed_over);
+	biased_unlock(turn.hold);
+	return count;
+}
+
+/* With a trace, a batch at a time. */
+static int poll_slowly(struct cq *cq, int room, struct ibv_wc *wc)
+{
+	const bool traced = cq->traced;
+	int count = 0, taken = BATCH;
+
+	while (count < room && taken == BATCH) {
+		const int most = traced && room - count > BATCH ? BATCH : room - count;
 		uint64_t addrs[BATCH];
 
-		taken = poll_results(cq, biased_lock(&cq->lock),
-				     room - count < BATCH ? room - count : BATCH, wc + count,
-				     addrs);
+		taken = poll_results(cq, (struct turn){ biased_lock(&cq->lock), most, false },
+				     wc + count, traced ? addrs : NULL, 0);
+		if (!traced)
+			return taken;
 		ibal__trace_completions(cq, wc + count, addrs, taken);
 		count += taken;
-	} while (taken == BATCH);
+	}
 	return count;
 }
 
@@ -1083,35 +1129,54 @@ static NOINLINE int pin_and_poll(ibal_cq_t cq, int count, struct ibv_wc *wc)
 		return refuse(state, "ibal_cq_poll", count);
 	if (unlikely(!wc))
 		return count ? ibal__fail_null("ibal_cq_poll", "wc") : 0;
-	if (unlikely(state->traced))
-		return poll_and_trace(state, count, wc);
-	return poll_results(state, biased_lock(&state->lock), count, wc, NULL);
+	return poll_slowly(state, count, wc);
 }
 
-static ALWAYS_INLINE bool is_polled_quietly(const void *state)
+/* As process(), for a thread that is in no on_notify. */
+static ALWAYS_INLINE int poll_quietly(struct cq *cq, lock_hold hold, int room, struct ibv_wc *wc)
 {
-	const struct cq *cq = state;
+	struct queue *lone = NULL;
+	int count = 0;
+	bool dry;
 
-	return cq->mode == IBAL_CQ_POLL && !cq->traced;
+	if (unlikely(!list_empty(&cq->ready)))
+		return poll_results(cq, (struct turn){ hold, room, false }, wc, NULL, 0);
+	dry = reap_lone(cq, &lone) < cq->full_poll;
+	if (likely(lone) && likely(slot_is_open(lone->slot, lone->handle)))
+		count = poll_queue(cq, lone, wc, NULL, room, true);
+	else if (lone)
+		set_paused(lone, true);
+	if (unlikely(!dry) || unlikely(!list_empty(&cq->ready)))
+		return poll_results(cq, (struct turn){ hold, room, dry }, wc, NULL, count);
+	biased_unlock(hold);
+	return count;
+}
+
+static struct biased_lock *lock_for_poll(void *state)
+{
+	struct cq *cq = state;
+
+	return cq->mode == IBAL_CQ_POLL ? &cq->lock : NULL;
 }
 
 int ibal_cq_poll(ibal_cq_t cq, int count, struct ibv_wc *wc)
 {
-	const struct call call = { &ibal__cq_class, 0, is_polled_quietly, lock_of_cq, PASS_FOR_LEAF,
-				   MEMOS_OF_POLL };
+	static const struct call call = { &ibal__cq_class, 0, lock_for_poll, PASS_FOR_LEAF,
+					  MEMOS_OF_POLL };
 	const struct pass pass = pass_for(cq.obj);
-	lock_hold hold;
-	struct cq *state = likely(count > 0 && wc) ? shortcut_enter(call, pass, &hold) : NULL;
-	struct cq *occupied = NULL;
+	const struct pin_memo *held =
+		likely(count > 0 && wc && !notices.depth) ? shortcut_enter(&call, pass) : NULL;
 	int result = -1;
 
-	if (likely(state)) {
-		if (cq_try_enter(state, &occupied))
-			result = poll_results(state, hold, count, wc, NULL);
+	if (likely(held)) {
+		struct cq *state = held->part, *occupied = NULL;
+
+		if (likely(!load_relaxed(&state->traced)) && cq_try_enter(state, &occupied))
+			result = poll_quietly(state, held->hold, count, wc);
 		else
-			biased_unlock(hold);
+			biased_unlock(held->hold);
 		cq_leave(&occupied);
-		pass_end_at_once(pass, call.entry);
+		pass_end((struct pass){ pass.record, state->handle }, PASS_FOR_LEAF, state->slot);
 	}
 	return likely(result >= 0) ? result : pin_and_poll(cq, count, wc);
 }
@@ -1126,11 +1191,11 @@ static void reap_until_ready(struct cq *cq)
 /* No completion says whether it was solicited, so any that no event vouches for counts as such. */
 static void look_after_arming(struct cq *cq)
 {
-	const lock_hold hold = lock_briefly(cq);
+	lock_hold hold = lock_briefly(cq);
 
 	reap_until_ready(cq);
 	/* If polling is suspended, it is ibal__cq_resume() that finds them. */
-	cq->urgent = has_ready(cq) || cq->poll == poll_nothing;
+	cq->urgent = has_ready(cq) || cq->method == POLL_SUSPENDED;
 	kick(cq);
 	biased_unlock(hold);
 }
@@ -1174,7 +1239,7 @@ static void end_notice(const ibal_obj_t *handle)
 
 		notices.borrowed = queue->next_borrowed;
 		queue->borrower = NULL;
-		give_back(queue->cq, queue);
+		give_back(queue);
 		kick(queue->cq);
 		biased_unlock(hold);
 		gate_unpin(queue->handle);
@@ -1211,7 +1276,7 @@ static void notify_if_due(struct cq *cq)
 /* The CQ's own callbacks. It drops the lock for them, and takes it again. */
 static lock_hold call_for_cq(struct cq *cq, lock_hold hold)
 {
-	struct callback callback ON_EXIT(end_callback) = { cq, NULL };
+	struct callback callback ON_EXIT(end_callback) = { .cq = cq };
 
 	biased_unlock(hold);
 	ibal__inbox_deliver(&cq->inbox, INBOX_SIZE, cq, cq->on_event);
@@ -1242,7 +1307,7 @@ static void run(void *arg, unsigned reasons)
 	if (cq->mode == IBAL_CQ_POLL || load_relaxed(&cq->inbox.count))
 		hold = call_for_cq(cq, hold);
 	if (cq->mode == IBAL_CQ_DISPATCH)
-		deliver(cq, hold, TASK_BUDGET, false, true);
+		deliver_for_task(cq, hold);
 	else
 		end_delivery(cq, hold, cq->mode == IBAL_CQ_POLL && load_relaxed(&cq->has_events));
 }
@@ -1275,6 +1340,8 @@ int ibal__cq_init(struct cq *cq)
 {
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
 
+	cq->handle = ibal_obj_handle(cq);
+	cq->slot = slot_of(cq->handle);
 	pthread_mutex_init(&cq->suspend, NULL);
 	pthread_mutex_init(&cq->room, NULL);
 	ibal__biased_lock_init(&cq->lock, cq, cq->single_threaded);
@@ -1293,7 +1360,7 @@ void ibal__cq_start(struct cq *cq)
 {
 	const unsigned traits = cq->dev->adapter.traits;
 
-	cq->poll = usual_poll(cq);
+	cq->method = usual_method(cq);
 	cq->full_poll = traits & ADAPTER_SHORT_POLLS ? 1 : REAP_BATCH;
 	cq->needs_suspending = cq->domain || (traits & ADAPTER_DESTROY_EXCLUDES_POLL);
 	if (cq->mode == IBAL_CQ_DISPATCH)

@@ -3,10 +3,8 @@
 #define AL_VERBS_CQ_H
 
 #include "al/verbs/dev.h"
+#include "al/verbs/poll.h"
 #include "al/verbs/queue.h"
-
-/* The most completions that one poll of the device gives. */
-#define REAP_BATCH 32
 
 /* Each queue that gets an index counts on from the last, so old completions match nothing. */
 struct cq_index {
@@ -22,24 +20,26 @@ enum cq_notice {
 
 struct cq {
 	struct target target; /* first, since the device's events find it by the CQ's context */
+	ibal_obj_t handle;
+	const struct slot *slot; /* the handle's */
 	enum ibal_cq_mode mode;
-	bool traced, single_threaded;
-	atomic_bool has_events;
+	bool single_threaded;
+	atomic_bool traced, has_events;
 
 	/* Held to poll the device and to enter what it gave, and never during a callback. */
 	bool delivering; /* some thread runs the handlers, and no other may */
 	bool missed;	 /* the dispatcher came meanwhile, and must come again */
-	bool poll_failed;
-	bool urgent;   /* IBAL_CQ_POLL: what is ready deserves even a solicited notice */
-	int full_poll; /* a poll that gives fewer completions has emptied the device's queue */
+	bool urgent;	 /* IBAL_CQ_POLL: what is ready deserves even a solicited notice */
+	int full_poll;	 /* a poll that gives fewer completions has emptied the device's queue */
 	uint32_t index_mask;
 	struct queue **queues; /* by index */
 	struct list ready;     /* queues that have results, to be served in turn */
 	struct ibv_cq *native;
-	adapter_poll_fn *poll; /* NULL: ibv_poll_cq() */
+	enum poll_method method;
 	_Atomic uint64_t entries, delivered;
 	struct biased_lock lock;
 	_Atomic uint64_t stale_entries;
+	uint64_t failed_at; /* 1 more than entries was when a poll last failed */
 	struct cq_index *indexes;
 	uint32_t index_count, first_free; /* index 0 is never used */
 	struct hash by_qp_num;		  /* receive queues on SRQs */

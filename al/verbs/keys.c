@@ -109,7 +109,8 @@ static void leave(struct key_use *use)
 void ibal__keys_init(struct key_cache *cache, size_t most_named)
 {
 	cache->first.in_cache.key = NO_KEY;
-	cache->recent = &cache->first;
+	for (size_t i = 0; i < RECENT_KEYS; i++)
+		cache->recent[i] = &cache->first;
 	cache->limit = KEPT_USES + 2 * most_named;
 	list_init(&cache->by_age);
 }
@@ -172,7 +173,6 @@ struct key_use *ibal__keys_add(struct key_cache *cache, uint32_t lkey)
 		return NULL;
 	list_append(&cache->by_age, &use->by_age);
 	enter(use, lkey);
-	cache->recent = use;
 	return use;
 }
 

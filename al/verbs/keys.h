@@ -16,6 +16,7 @@
 #include "complib/list.h"
 
 #define NO_KEY UINT64_MAX
+#define RECENT_KEYS 8
 
 /* Asks for one call when a count reaches a number. A queue's lock is held during the call. */
 struct waiter {
@@ -56,9 +57,9 @@ typedef bool key_await_fn(struct key_use *use, struct waiter *waiter);
 
 /* One queue's uses, under its post lock. */
 struct key_cache {
-	struct key_use *recent;
+	struct key_use *recent[RECENT_KEYS]; /* see recent_for() */
+	struct key_use first;		     /* so that a queue with one MR needs no allocation */
 	struct hash by_key;
-	struct key_use first; /* so that a queue with one MR needs no allocation */
 	struct list by_age;
 	size_t count, limit;
 	const _Atomic uint64_t *retired; /* the ring's; NULL for an SRQ */
@@ -83,26 +84,32 @@ struct key_use *ibal__keys_add(struct key_cache *cache, uint32_t lkey);
 bool ibal__keys_await(const struct ibv_context *context, uint32_t lkey, struct waiter *waiter,
 		      char *name, size_t size);
 
+/* The last use to have been found among keys like this. Most drivers keep an index above 8 bits. */
+static ALWAYS_INLINE struct key_use **recent_for(struct key_cache *cache, uint32_t lkey)
+{
+	return &cache->recent[(lkey >> 8) % RECENT_KEYS];
+}
+
 /* NULL if the cache lacks the key. */
 static ALWAYS_INLINE struct key_use *keys_find(struct key_cache *cache, uint32_t lkey)
 {
-	struct key_use *use = cache->recent;
+	struct key_use *use = *recent_for(cache, lkey);
 
 	if (likely(use->in_cache.key == lkey))
 		return use;
 	/* The node is the first member, so NULL stays NULL. */
 	use = (struct key_use *)(void *)hash_find(&cache->by_key, lkey);
 	if (likely(use))
-		cache->recent = use;
+		*recent_for(cache, lkey) = use;
 	return use;
 }
 
-/* For a ring, before a post that began at first sets "last". */
-static ALWAYS_INLINE void key_use_begin(struct key_use *use, uint64_t first)
+/* For a ring, before a post that began at first sets "last". It may do so again, unless once. */
+static ALWAYS_INLINE void key_use_begin(struct key_use *use, uint64_t first, bool once)
 {
 	const uint64_t last = load_relaxed(&use->last);
 
-	if (likely(last <= first))
+	if (once || likely(last <= first))
 		store_relaxed(&use->before, last);
 }
 

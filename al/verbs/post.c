@@ -262,7 +262,7 @@ int ibal__post_describe(enum wr_id_kind kind, struct poster *poster, const struc
 		if (!use)
 			return -ENOMEM;
 		if (kind != WR_ID_SHARED)
-			key_use_begin(use, first);
+			key_use_begin(use, first, false);
 		note_key(kind, use, record, first + index);
 	}
 	if (kind == WR_ID_SEND) {

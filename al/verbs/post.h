@@ -156,7 +156,8 @@ struct last_key {
 static ALWAYS_INLINE bool describe_plain(enum wr_id_kind kind, struct poster *poster,
 					 const struct any_wr *wr, uint32_t opcodes,
 					 struct plain_wr *plain, struct last_key *last,
-					 struct ibv_wc *record, uint64_t first, uint64_t seq)
+					 struct ibv_wc *record, uint64_t first, uint64_t seq,
+					 const bool one)
 {
 	if (unlikely(!read_plain(kind, poster, wr, opcodes, plain)))
 		return false;
@@ -167,7 +168,7 @@ static ALWAYS_INLINE bool describe_plain(enum wr_id_kind kind, struct poster *po
 				return false;
 			last->lkey = plain->lkey;
 			if (kind != WR_ID_SHARED)
-				key_use_begin(last->use, first);
+				key_use_begin(last->use, first, one);
 		}
 		note_key(kind, last->use, record, seq);
 	}
@@ -239,7 +240,7 @@ static ALWAYS_INLINE int post_chain(const enum wr_id_kind kind, const enum post_
 		}
 
 		if (likely(describe_plain(kind, poster, wr, opcodes, &plain, &last, record, first,
-					  seq))) {
+					  seq, one))) {
 			copy_request(kind, copy, wr);
 		} else if (form == POST_ANY) {
 			last.lkey = NO_KEY;
@@ -252,8 +253,6 @@ static ALWAYS_INLINE int post_chain(const enum wr_id_kind kind, const enum post_
 			return undo(kind, poster, chain, seq - first, POST_AGAIN);
 		}
 		record->wr_id = wr->wr_id;
-		if (!is_shared)
-			record->qp_num = poster->qp_num;
 		if (kind != WR_ID_SEND)
 			record->opcode = IBV_WC_RECV;
 		copy->wr_id = is_shared ? shared_record_issue(shared_record_at(place), seq) : wr_id;
@@ -304,39 +303,31 @@ static ALWAYS_INLINE int post_locked(const enum wr_id_kind kind, const enum post
 	return post_chain(kind, form, false, poster, chain, copies);
 }
 
-static ALWAYS_INLINE bool is_poster(const void *poster)
-{
-	(void)poster;
-	return true;
-}
-
-static ALWAYS_INLINE struct biased_lock *lock_of_poster(void *poster)
+static inline struct biased_lock *lock_of_poster(void *poster)
 {
 	return ((struct poster *)poster)->lock;
 }
 
-#define POST_CALL(class, type, member)                                           \
-	.cls = &(class), .offset = offsetof(type, member), .accepts = is_poster, \
-	.lock_of = lock_of_poster, .entry = PASS_FOR_LEAF
+#define POST_CALL(class, type, member)                                                \
+	.cls = &(class), .offset = offsetof(type, member), .lock_of = lock_of_poster, \
+	.entry = PASS_FOR_LEAF
 
 /* The whole of a public call, by the plain forms. It may return POST_AGAIN. */
-static ALWAYS_INLINE int post_by_shortcut(const enum wr_id_kind kind, const struct call call,
-					  ibal_obj_t handle, const void *chain)
+static ALWAYS_INLINE int post_by_shortcut(const enum wr_id_kind kind, const struct call *call,
+					  ibal_obj_t handle, const struct any_wr *chain)
 {
 	const struct pass pass = pass_for(handle);
+	const struct pin_memo *held = likely(chain) ? shortcut_enter(call, pass) : NULL;
 	struct cq *occupied = NULL;
 	struct poster *poster;
-	lock_hold hold;
 	int result;
 
-	if (unlikely(!chain))
+	if (unlikely(!held))
 		return POST_AGAIN;
-	poster = shortcut_enter(call, pass, &hold);
-	if (unlikely(!poster))
-		return POST_AGAIN;
+	poster = held->part;
 	if (SANITIZING && kind != WR_ID_SHARED && !cq_try_enter(queue_of(poster)->cq, &occupied)) {
 		result = POST_AGAIN;
-	} else if (likely(!((const struct any_wr *)chain)->next)) {
+	} else if (likely(!chain->next)) {
 		struct ibv_send_wr copy;
 
 		result = post_locked(kind, POST_ONE_PLAIN, poster, chain, &copy);
@@ -344,8 +335,8 @@ static ALWAYS_INLINE int post_by_shortcut(const enum wr_id_kind kind, const stru
 		result = ibal__post_plain(kind, poster, chain);
 	}
 	cq_leave(&occupied);
-	biased_unlock(hold);
-	pass_end_at_once(pass, PASS_FOR_LEAF);
+	biased_unlock(held->hold);
+	pass_end(pass, PASS_FOR_LEAF, held->slot);
 	return result;
 }
 

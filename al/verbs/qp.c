@@ -109,13 +109,21 @@ const struct ibal_class ibal__qp_class = {
 
 /* ---- Creating ---- */
 
+static void ignore_completions(ibal_qp_t qp, const struct ibv_wc *wc, int count, void *context)
+{
+	(void)qp;
+	(void)wc;
+	(void)count;
+	(void)context;
+}
+
 static void prepare_queue(struct qp *qp, struct queue *queue, struct cq *cq,
 			  const struct ibal_qp_attr *attr)
 {
 	queue->cq = cq;
 	queue->handle = ibal_obj_handle(qp);
 	queue->slot = slot_of(queue->handle);
-	queue->on_completion = attr->on_completion;
+	queue->on_completion = attr->on_completion ? attr->on_completion : ignore_completions;
 	queue->context = attr->obj.context;
 	queue->poster.dev = qp->dev;
 	queue->poster.keys.object = qp;
@@ -259,7 +267,6 @@ static int set_up_queue(struct qp *qp, struct queue *queue, enum wr_id_kind kind
 
 	poster->keys.retired = &queue->ring.retired;
 	poster->keys.await = ibal__cq_await_key;
-	queue->plain = !poster->traced && !poster->selective && !queue->member.shared;
 	/* The ring comes first, since a reaper can find the queue as soon as it is attached. */
 	if (ibal__ring_init(&queue->ring, poster->depth, keeps_order(qp), poster->traced))
 		return ibal_set_error(-ENOMEM, "cannot create a QP of depth %u: out of memory",
@@ -333,6 +340,8 @@ static int create_native(struct qp *qp, uint32_t max_inline)
 		return ibal__dev_pinned(qp->dev, err, "create a QP");
 	qp->sq.poster.native = qp->rq.poster.native = qp->native;
 	qp->sq.poster.qp_num = qp->rq.poster.qp_num = qp->native->qp_num;
+	ibal__ring_label(&qp->sq.ring, qp->native->qp_num);
+	ibal__ring_label(&qp->rq.ring, qp->native->qp_num);
 	if (qp->srq) {
 		ibal__shared_join(&qp->rq);
 		ibal__cq_map(&qp->rq);
@@ -396,18 +405,18 @@ static NOINLINE int post_to_qp(enum wr_id_kind kind, ibal_qp_t handle, const voi
 
 int ibal_qp_post_send(ibal_qp_t qp, const struct ibv_send_wr *wr)
 {
-	const struct call call = { POST_CALL(ibal__qp_class, struct qp, sq.poster),
-				   MEMOS_OF_SENDS };
-	const int result = post_by_shortcut(WR_ID_SEND, call, qp.obj, wr);
+	static const struct call call = { POST_CALL(ibal__qp_class, struct qp, sq.poster),
+					  MEMOS_OF_SENDS };
+	const int result = post_by_shortcut(WR_ID_SEND, &call, qp.obj, (const void *)wr);
 
 	return likely(result != POST_AGAIN) ? result : post_to_qp(WR_ID_SEND, qp, wr);
 }
 
 int ibal_qp_post_recv(ibal_qp_t qp, const struct ibv_recv_wr *wr)
 {
-	const struct call call = { POST_CALL(ibal__qp_class, struct qp, rq.poster),
-				   MEMOS_OF_RECVS };
-	const int result = post_by_shortcut(WR_ID_RECV, call, qp.obj, wr);
+	static const struct call call = { POST_CALL(ibal__qp_class, struct qp, rq.poster),
+					  MEMOS_OF_RECVS };
+	const int result = post_by_shortcut(WR_ID_RECV, &call, qp.obj, (const void *)wr);
 
 	return likely(result != POST_AGAIN) ? result : post_to_qp(WR_ID_RECV, qp, wr);
 }

@@ -32,6 +32,8 @@ struct poster {
 	 */
 	_Atomic uint32_t plain_opcodes;
 	uint32_t max_message, max_inline, qp_num;
+	void *copies;	   /* for the device, once a chain has been too long for the stack */
+	uint32_t capacity; /* of that, or of the stack */
 
 	/* Under selective signaling. */
 	bool selective; /* sends without IBV_SEND_SIGNALED are silent */
@@ -41,8 +43,6 @@ struct poster {
 
 	struct key_cache keys;
 	struct biased_lock own_lock;
-	void *copies;	   /* for the device, once a chain has been too long for the stack */
-	uint32_t capacity; /* of that, or of the stack */
 
 	_Atomic uint8_t gate; /* enum post_gate: see ibal__poster_set_gate() */
 	bool traced;
@@ -80,12 +80,11 @@ struct queue_ops {
 };
 
 struct queue {
-	/* Under the CQ's lock, except that whoever has borrowed the queue moves the ring's head. */
-	struct list ready;
+	/* Under the CQ's lock. */
+	struct list ready;   /* it is on the list while it has results, and is not paused */
 	struct heap waiters; /* for values of ring.retired */
-	bool lent;	     /* results are being copied out, or are with a callback */
 	bool paused;	     /* results wait in the queue */
-	bool plain;	     /* fixed: it has no SRQ and no silent sends, and is not traced */
+	bool plain;	     /* it is not paused or traced, and has no SRQ and no silent sends */
 	ibal_obj_t handle;
 	const struct slot *slot; /* the handle's */
 	void (*on_completion)(ibal_qp_t qp, const struct ibv_wc *wc, int count, void *context);
@@ -93,10 +92,11 @@ struct queue {
 
 	/* On an SRQ the ring has no records, and only counts the buffers that have arrived. */
 	struct ring ring;
-	struct poster poster;
-	struct srq_member member;
 	struct cq *cq;
 	const struct queue_ops *ops;
+	const void *borrower; /* IBAL_CQ_POLL: the thread whose on_notify has polled it */
+	struct poster poster;
+	struct srq_member member;
 	bool has_room;		  /* in the CQ */
 	uint32_t probe_slots;	  /* that the device's queue has beyond the depth */
 	_Atomic uint64_t awaited; /* the highest number that anyone has waited for */
@@ -104,8 +104,7 @@ struct queue {
 	struct waiter returned;	  /* for the end of the QP */
 	struct hash_node by_qp_num;
 	struct list eventful;	     /* under the CQ's event lock */
-	const void *borrower;	     /* IBAL_CQ_POLL: the thread whose on_notify has polled it */
-	struct queue *next_borrowed; /* by that thread */
+	struct queue *next_borrowed; /* by its borrower */
 };
 
 /* Whether someone waits for a send that no completion will cover, and a probe may be posted. */

@@ -198,7 +198,7 @@ int ibal__shared_complete(struct queue *queue, const struct ibv_wc *wc)
 	struct srq_member *member = &queue->member;
 	struct shared_queue *shared = member->shared;
 	/* A thread that only tears down must not earn the bias: it may never have pinned. */
-	lock_hold hold = biased_lock_as(&shared->lock, this_thread(), false);
+	lock_hold hold = biased_lock_as(&shared->lock, false);
 	struct shared_record *record = free_list_find(&shared->records, wc->wr_id);
 
 	if (unlikely(!record)) {
@@ -243,24 +243,22 @@ static ALWAYS_INLINE int hand_out(struct shared_queue *shared, struct list *from
 	return count;
 }
 
-int ibal__shared_take(struct queue *queue, uint64_t end, struct ibv_wc *wc, uint64_t *addrs,
-		      int room)
+int ibal__shared_take(struct queue *queue, struct ibv_wc *wc, uint64_t *addrs, int room)
 {
 	struct srq_member *member = &queue->member;
-	const uint64_t head = load_relaxed(&queue->ring.head);
 	lock_hold hold = biased_lock(&member->shared->lock);
-	const int count = hand_out(member->shared, &member->arrived, &member->lent, wc, addrs,
-				   (int)min_size(end - head, (size_t)room));
+	const int count =
+		hand_out(member->shared, &member->arrived, &member->lent, wc, addrs, room);
 
 	biased_unlock(hold);
-	store_release(&queue->ring.head, head + (uint64_t)count);
+	store_release(&queue->ring.head, load_relaxed(&queue->ring.head) + (uint64_t)count);
 	return count;
 }
 
 void ibal__shared_retire(struct queue *queue)
 {
 	struct srq_member *member = &queue->member;
-	lock_hold hold = biased_lock_as(&member->shared->lock, this_thread(), false);
+	lock_hold hold = biased_lock_as(&member->shared->lock, false);
 
 	free_records(member->shared, &member->lent);
 	biased_unlock(hold);

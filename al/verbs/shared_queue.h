@@ -75,8 +75,7 @@ int ibal__shared_complete(struct queue *queue, const struct ibv_wc *wc);
 void ibal__shared_void(struct queue *queue);
 void ibal__shared_retire(struct queue *queue);
 /* As ring_take(). */
-int ibal__shared_take(struct queue *queue, uint64_t end, struct ibv_wc *wc, uint64_t *addrs,
-		      int room);
+int ibal__shared_take(struct queue *queue, struct ibv_wc *wc, uint64_t *addrs, int room);
 
 /* For the SRQ's task and teardown. */
 

@@ -16,8 +16,7 @@
 struct call {
 	const struct ibal_class *cls;
 	size_t offset; /* in the object's state, of the part that the call works on */
-	bool (*accepts)(
-		const void *part); /* whether the call is for this object, once and for all */
+	/* The part's lock; or NULL if the call is not for this object, once and for all. */
 	struct biased_lock *(*lock_of)(void *part);
 	enum pass_entry entry;
 	unsigned first_memo, memo_count;
@@ -31,50 +30,39 @@ struct call {
 
 _Static_assert(PIN_MEMOS == 60, "the ranges above are to fill the thread's memos");
 
-/* The general way looks for a second thread first: after the wait, the first would have left. */
-static ALWAYS_INLINE void *enter_without_bias(const struct call call, struct pass pass, void *part,
-					      lock_hold *hold)
+/* shortcut_enter() for a thread that has no memo of the handle. It fills in that one. */
+bool ibal__shortcut_find(const struct call *call, struct pass pass, struct pin_memo *memo);
+
+static ALWAYS_INLINE bool shortcut_recall(const struct call *call, struct pass pass,
+					  struct pin_memo *memo)
 {
-	if (SANITIZING && call.lock_of(part)->eager) {
-		pass_end_at_once(pass, call.entry);
-		return NULL;
-	}
-	*hold = ibal__biased_lock_slow(call.lock_of(part), true);
-	return part;
+	if (unlikely(!pass_recall(pass, call->entry, memo)))
+		return false;
+	if (likely(seat_enter(memo->hold)))
+		return true;
+	ibal__pass_forget(call->entry, memo);
+	return false;
 }
 
 /*
- * Pins the object and takes the lock, and returns the part. After NULL it holds neither and has set
- * no error, and the caller must go the general way. End with pass_end() or pass_end_at_once().
+ * Pins the object and takes the lock. The result has the slot, the part and the hold, until the
+ * next such call. End with biased_unlock() and pass_end(). After NULL the thread holds nothing and
+ * has set no error, and the caller must go the general way.
  */
-static ALWAYS_INLINE void *shortcut_enter(const struct call call, struct pass pass, lock_hold *hold)
+static ALWAYS_INLINE const struct pin_memo *shortcut_enter(const struct call *call,
+							   struct pass pass)
 {
 	struct pin_memo *memo =
-		&pass.record->memos[call.first_memo + pass.handle % call.memo_count];
-	const uintptr_t thread = (uintptr_t)pass.record;
-	const struct slot *slot;
-	void *part;
+		&pass.record->memos[call->first_memo + pass.handle % call->memo_count];
 
-	if (likely(pass_recall(pass, call.entry, memo))) {
-		part = memo->part;
-		*hold = memo->flag;
-		if (unlikely(!biased_lock_again(call.lock_of(part), *hold, thread)))
-			return enter_without_bias(call, pass, part, hold);
-		return part;
-	}
-	slot = slot_of(pass.handle);
-	if (unlikely(!pass_try(pass, call.entry, slot)))
+	/* Or the compiler works the address out again for each field. */
+	__asm__("" : "+r"(memo));
+	if (call->entry != PASS_FOR_LEAF && unlikely(!pass_is_free(pass, call->entry)))
 		return NULL;
-	part = (char *)slot->state + call.offset;
-	if (unlikely(slot->cls != call.cls) || unlikely(!call.accepts(part))) {
-		pass_end_at_once(pass, call.entry);
-		return NULL;
-	}
-	*hold = biased_lock_try(call.lock_of(part), thread);
-	if (unlikely(!*hold))
-		return enter_without_bias(call, pass, part, hold);
-	*memo = (struct pin_memo){ pass.handle, slot, part, *hold };
-	return part;
+	assume(memo);
+	if (likely(shortcut_recall(call, pass, memo)) || ibal__shortcut_find(call, pass, memo))
+		return memo;
+	return NULL;
 }
 
 #endif

@@ -181,9 +181,9 @@ static NOINLINE int post_to_srq(ibal_srq_t srq, const struct ibv_recv_wr *wr)
 
 int ibal_srq_post_recv(ibal_srq_t srq, const struct ibv_recv_wr *wr)
 {
-	const struct call call = { POST_CALL(ibal__srq_class, struct srq, shared.poster),
-				   MEMOS_OF_SRQS };
-	const int result = post_by_shortcut(WR_ID_SHARED, call, srq.obj, wr);
+	static const struct call call = { POST_CALL(ibal__srq_class, struct srq, shared.poster),
+					  MEMOS_OF_SRQS };
+	const int result = post_by_shortcut(WR_ID_SHARED, &call, srq.obj, (const void *)wr);
 
 	return likely(result != POST_AGAIN) ? result : post_to_srq(srq, wr);
 }

@@ -83,8 +83,7 @@ an_unpin_with_no_release_is_caught() {
 }
 
 an_unpin_that_wakes_nobody_is_caught() {
-	mutate al/core/gate.h '	ibal__wake(handle);' ';'
-	recompile al/core/pin.c al/core/pin_user.c
+	mutate al/core/pin.c '	ibal__wake(handle);' ';'
 	explorer_finds 'lost wake-up' a_pin_holds_or_fails_against_a_destroy
 }
 

@@ -248,15 +248,15 @@ static void skip_silent(void)
 
 static void lend(void)
 {
-	const uint64_t room = roll(2) ? BATCH : 1 + roll(BATCH);
+	const unsigned room = 1 + roll(2 * BATCH);
 	const uint64_t ready = first_unfinished() - model.head;
 	const uint64_t to_wrap = rings->mask + 1 - ((model.first + model.head) & rings->mask);
 
 	if (model.selective || !ready)
 		return;
 	for (int i = 0; i < RINGS; i++) {
-		loan.wc[i] = ring_lend(&rings[i], room, &loan.count);
-		expect_eq(loan.count, min_size(min_size(ready, room), to_wrap));
+		loan.wc[i] = ring_lend(&rings[i], (int)room, &loan.count);
+		expect_eq(loan.count, min_size(min_size(ready, min_u32(room, BATCH)), to_wrap));
 	}
 	loan.from = model.head;
 	model.head += (uint64_t)loan.count;
@@ -265,7 +265,7 @@ static void lend(void)
 static void take(void)
 {
 	const unsigned ready = (unsigned)(first_unfinished() - model.head);
-	const uint64_t end = model.head + (roll(2) ? ready : 1 + roll(ready));
+	const uint64_t end = model.head + ready;
 	const int room = 1 + (int)roll(BATCH);
 	uint64_t due[BATCH];
 	int count = 0;
@@ -282,9 +282,7 @@ static void take(void)
 		struct ibv_wc wc[BATCH];
 		uint64_t addrs[BATCH];
 
-		expect_eq(ring_take(&rings[i], model.first + end, wc, model.traced ? addrs : NULL,
-				    room),
-			  count);
+		expect_eq(ring_take(&rings[i], wc, model.traced ? addrs : NULL, room), count);
 		for (int j = 0; j < count; j++) {
 			expect_result(&wc[j], due[j]);
 			expect(!model.traced || addrs[j] == due[j]);

@@ -104,8 +104,7 @@ static void race_once(enum ibal_cq_mode mode, const struct ibal_attr *attr, enum
 static void race(enum ibal_cq_mode mode, enum hook_point point, enum subject stopped,
 		 enum subject destroyed, unsigned calls)
 {
-	/* A traced QP's entries wait in their queue. Others are dequeued as the QP is admitted. */
-	for (int traced = point == HOOK_BATCH_ADMITTED; traced < 2; traced++) {
+	for (int traced = 0; traced < 2; traced++) {
 		struct ibal_attr attr = { .log_level = traced ? IBAL_LOG_TRACE : IBAL_LOG_ERROR };
 
 		race_once(mode, &attr, point, stopped, destroyed, calls);
@@ -146,10 +145,8 @@ TEST(a_qp_destroyed_before_it_is_admitted_gets_its_completion_by_reclaim)
 
 TEST(a_handler_that_was_admitted_runs_on_a_whole_qp)
 {
-	for (enum subject destroyed = THE_CQ; destroyed <= THE_QP; destroyed++) {
-		race(IBAL_CQ_DISPATCH, HOOK_BATCH_ADMITTED, THE_QP, destroyed, 1);
+	for (enum subject destroyed = THE_CQ; destroyed <= THE_QP; destroyed++)
 		race(IBAL_CQ_DISPATCH, HOOK_BATCH_TAKEN, THE_QP, destroyed, 1);
-	}
 }
 
 static void destroy_neighbour(struct end *end, const struct ibv_wc *wc, int count)

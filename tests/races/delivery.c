@@ -29,12 +29,12 @@ static void dispatch(void *rig)
 }
 
 /* The rig's ledger fails the test if an id comes twice, early or never. */
-static void stall_and_wrap(enum hook_point point, enum ibal_log_level level)
+static void stall_and_wrap(enum ibal_log_level level)
 {
 	struct rig *rig = rig_open(&(struct ibal_attr){ .log_level = level });
 	struct queue *queue = queue_in(rig, IBAL_CQ_MANUAL);
 	struct pair pair = pair_on(rig, queue, rig->queue);
-	size_t room;
+	const size_t room = DEPTH + 1;
 
 	queue->by_hand = true;
 	for (int i = 0; i < 3 * DEPTH; i++)
@@ -43,9 +43,8 @@ static void stall_and_wrap(enum hook_point point, enum ibal_log_level level)
 		require_ok(end_send(pair.a, 8));
 	await_recv(pair.b, 2);
 
-	trap(point, pair.a->qp.obj, process, queue);
-	/* Once the first entry has been copied out, its record is used again: the ring wraps. */
-	room = DEPTH + (point == HOOK_BATCH_TAKEN);
+	trap(HOOK_BATCH_TAKEN, pair.a->qp.obj, process, queue);
+	/* Once the first entry has been handed out, its room is used again. */
 	while (pair.a->sends.posted < room) {
 		require_eq(ibal_cq_process(queue->cq, DEPTH), 0);
 		require_ok(end_send(pair.a, 8));
@@ -66,10 +65,9 @@ static void stall_and_wrap(enum hook_point point, enum ibal_log_level level)
 
 TEST(a_ring_that_wraps_round_a_stalled_deliverer_reports_each_send_once)
 {
-	/* A traced QP's entries wait in their queue. Others are dequeued as the QP is admitted. */
-	stall_and_wrap(HOOK_BATCH_ADMITTED, IBAL_LOG_TRACE);
-	stall_and_wrap(HOOK_BATCH_TAKEN, IBAL_LOG_TRACE);
-	stall_and_wrap(HOOK_BATCH_TAKEN, IBAL_LOG_ERROR);
+	/* A traced QP's results are copied out. Others stay where they lie. */
+	stall_and_wrap(IBAL_LOG_TRACE);
+	stall_and_wrap(IBAL_LOG_ERROR);
 }
 
 static void send_and_dispatch(void *argument)

@@ -258,7 +258,6 @@ const struct provider ibal__ibverbs_provider = {
 	.query_qp = ibal__ibverbs_query_qp,
 	.destroy_qp = ibal__ibverbs_destroy_qp,
 	.create_unlocked_cq = ibal__ibverbs_create_unlocked_cq,
-	.poll_unlocked_cq = ibal__ibverbs_poll_unlocked_cq,
 	.alloc_parent_domain = ibal__ibverbs_alloc_parent_domain,
 	.dealloc_td = ibal__ibverbs_dealloc_td,
 };

@@ -82,7 +82,6 @@ int ibal__ibverbs_destroy_qp(struct ibv_qp *qp);
 int ibal__ibverbs_create_unlocked_cq(struct adapter *adapter, int size, int comp_vector,
 				     bool notify, void *cq_context, struct ibv_cq **cq,
 				     struct ibv_td **domain);
-adapter_poll_fn ibal__ibverbs_poll_unlocked_cq;
 int ibal__ibverbs_alloc_parent_domain(struct ibv_pd *pd, struct ibv_td *domain,
 				      struct ibv_pd **parent);
 int ibal__ibverbs_dealloc_td(struct ibv_td *domain);

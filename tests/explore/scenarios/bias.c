@@ -152,6 +152,15 @@ SCENARIO(a_poll_by_memo_against_a_destroy_runs_whole_or_not_at_all, .preemptions
 	fabric_close();
 }
 
+SCENARIO(a_handlers_fenced_pin_holds_or_fails_against_a_destroy, .preemptions = 1)
+{
+	fabric.counted_pins = true;
+	set_up(0, IBAL_CQ_MANUAL);
+	explore_buffer_stores();
+	explore_race(own_and_take, destroy_near);
+	fabric_close();
+}
+
 static void own_and_leave(void)
 {
 	end_stock(near, 2);

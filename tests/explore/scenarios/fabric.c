@@ -35,7 +35,7 @@ void fabric_open(unsigned threads, const char *device, enum ibal_cq_mode mode)
 {
 	struct ibal_dev_attr attr = { .obj = actor_attr(&fabric.device, NULL) };
 
-	stage_open(threads, false);
+	stage_open(threads, fabric.counted_pins);
 	require_ok(ibal_dev_open(stage.al, device, &attr, &fabric.dev));
 	fabric.device.obj = fabric.dev.obj;
 	require_ok(ibal_pd_create(fabric.dev, NULL, &fabric.pd));

@@ -40,7 +40,7 @@ struct end {
 
 extern struct fabric {
 	/* Set before the open, for the first queue and its ends. */
-	bool single_threaded;
+	bool counted_pins, single_threaded;
 	uint32_t signal_every; /* if not 0, with selective signaling */
 
 	struct actor device;
