@@ -50,6 +50,9 @@ TEST(a_held_buffer_keeps_the_instance_from_closing_and_is_named)
 
 		require_ok(ibal_destroy(rig->al.obj));
 		await_destroyed(&stock->receiver->watch);
+		/* Until they have gone, the error may name one of these. */
+		await_destroyed(&rig->queue->watch);
+		await_destroyed(&rig->mem->watch);
 		require_fails(ibal_close(rig->al, 20), ETIMEDOUT);
 		require_contains(ibal_last_error(), "pool");
 		dump = rig_dump(stock->pool.obj, IBAL_DUMP_JSON);

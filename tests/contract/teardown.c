@@ -308,7 +308,12 @@ TEST(a_timeout_names_the_qp_that_is_held_and_frees_nothing)
 	require_ok(ibal_tryget(end->qp.obj, NULL));
 	require_fails(ibal_destroy_wait(rig->queue->cq.obj, 10), ETIMEDOUT);
 	require_contains(ibal_last_error(), "limpet");
-	require_fails(ibal_close(rig->al, 10), ETIMEDOUT);
+	/* The MR holds the instance too, and may be named until it has come to wait for the QP. */
+	require_ok(ibal_destroy(rig->al.obj));
+	while (!rig->mem->watch.closing)
+		rig_step();
+	rig_settle();
+	require_fails(ibal_close(rig->al, 0), ETIMEDOUT);
 	require_contains(ibal_last_error(), "limpet");
 	require_contains(ibal_last_error(), "reference");
 	require_eq(ibal_qp_native(end->qp)->qp_num, end->qp_num);
