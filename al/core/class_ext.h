@@ -7,6 +7,7 @@
  *  - error.h has the error messages that many calls share;
  *  - an instance's class lets a call check that a handle is an ibal_t;
  *  - an instance's index is an ibal_obj_list() that does not walk its other children;
+ *  - a log follower keeps a copy of ibal_log_enabled() up to date, for the data path;
  *  - the gate's asymmetric fence serves a class's own handshakes too;
  *  - TASK_SLOW changes only when a task runs.
  */
@@ -31,6 +32,20 @@ void ibal__index_add(struct index_entry *entry, void *state);
 void ibal__index_remove(struct index_entry *entry);
 /* Stores up to room handles of one class's live objects, oldest first, from state's instance. */
 int ibal__index_list(const void *state, const struct ibal_class *cls, ibal_obj_t *list, int room);
+
+struct log_follower {
+	struct list link;
+	void *state;
+	void (*fn)(void *state);
+};
+
+/*
+ * Calls fn now and after each ibal_set_log_level(), on the caller's thread and under the instance's
+ * mutex. So fn may call ibal_log_enabled() and store the answer, but must take no lock.
+ */
+void ibal__log_follow(struct log_follower *follower, void *state, void (*fn)(void *state));
+/* Call it by the release hook. It ignores a follower that is still zeroed. */
+void ibal__log_unfollow(struct log_follower *follower);
 
 /*
  * A flag for ibal_task_init(): the task may make slow native calls. It then takes turns with

@@ -14,6 +14,7 @@ static void mark(struct object *object, enum slot_state from)
 
 	ibal__slot_advance(object->slot, from, SLOT_CLOSING);
 	object->step = STEP_PINS;
+	USDT_STATE(closing, object);
 	object->instance->counters.closing++;
 	if (arrears->created) {
 		arrears->created--;
@@ -95,7 +96,7 @@ static bool is_pinned(const struct object *object)
 
 static bool pass_pins(struct object *object)
 {
-	if (is_pinned(object))
+	if (is_pinned(object) || pins_of_starting_threads(object))
 		return false;
 	ibal__tasks_stop(object);
 	object->step = STEP_HOLDERS;
@@ -111,6 +112,7 @@ static bool pass_holders(struct object *object)
 	if (object->made || !ibal__slot_begin_teardown(object->slot))
 		return false;
 	object->step = STEP_TASKS;
+	USDT_STATE(teardown, object);
 	ibal__tasks_stop(object);
 	return true;
 }
@@ -188,6 +190,7 @@ static bool pass_dependents(struct object *object)
 	if (object->dumps)
 		return false;
 	object->step = STEP_DEAD;
+	USDT_STATE(dead, object);
 	ibal__slot_advance(object->slot, SLOT_TEARDOWN, SLOT_DEAD);
 	return true;
 }

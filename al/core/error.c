@@ -96,14 +96,14 @@ bool ibal_log_enabled(const void *state, enum ibal_log_level level)
 {
 	const struct instance *instance = object_of(state)->instance;
 
-	return instance->on_log && level <= instance->log_level;
+	return instance->on_log && level <= load_relaxed(&instance->log_level);
 }
 
 static void call_on_log(struct instance *instance, enum ibal_log_level level, const char *line)
 {
 	struct callback_frame frame ON_EXIT(ibal__frame_leave) = ibal__frame_enter(instance, false);
 
-	instance->on_log(level, line, instance->log_context);
+	instance->on_log(level, line, instance->context);
 }
 
 void ibal_log(const void *state, enum ibal_log_level level, const char *format, ...)

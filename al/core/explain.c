@@ -11,7 +11,7 @@ static const char *plural(unsigned count)
 unsigned ibal__object_pins(const struct object *object)
 {
 	return ibal__records_count(object->instance->pin_mode, object->handle) +
-	       atomic_load(&object->slot->pins);
+	       atomic_load(&object->slot->pins) + pins_of_starting_threads(object);
 }
 
 static bool is_holding(const struct edge *edge)

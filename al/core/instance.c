@@ -63,12 +63,26 @@ void ibal__instance_reap(struct instance *instance)
 	atomic_fetch_sub(&instance->keep, 1); /* never the last: the caller has entered */
 }
 
+static void call_thread_hook(struct instance *instance, unsigned index)
+{
+	/* As part of a pass, so that a child that the hook forks does not go on to dispatch. */
+	struct callback_frame frame ON_EXIT(ibal__frame_leave) = ibal__frame_enter(instance, true);
+	UNLOCKED(instance);
+
+	instance->on_thread_start(index, instance->context);
+}
+
 static void *dispatcher_thread(void *arg)
 {
 	struct instance *instance = arg;
 
 	pthread_setname_np(pthread_self(), "ibal");
 	instance_lock(instance);
+	if (instance->on_thread_start && instance->phase == INSTANCE_OPEN) {
+		call_thread_hook(instance, instance->hooks_begun++);
+		instance->hooks_unfinished--;
+		ibal__object_kick(instance->root);
+	}
 	while (instance->phase == INSTANCE_OPEN)
 		ibal__dispatch_pass(instance, NEVER, 0);
 	instance_unlock(instance);
@@ -101,6 +115,7 @@ static struct instance *allocate(const struct ibal_attr *attr)
 	pthread_cond_init(&instance->phase_moved, NULL);
 	pthread_mutex_init(&instance->mutex, NULL);
 	list_init(&instance->index);
+	list_init(&instance->log_followers);
 	list_init(&instance->due);
 	list_init(&instance->followers);
 	list_init(&instance->fencing.waiting);
@@ -110,12 +125,22 @@ static struct instance *allocate(const struct ibal_attr *attr)
 	/* Before any thread starts: registering for membarrier() is slow once there are some. */
 	instance->pin_mode =
 		attr->counted_pins || !ibal__records_enable() ? PIN_FENCED : PIN_ASYMMETRIC;
-	instance->log_level = attr->log_level;
+	atomic_init(&instance->log_level, attr->log_level);
 	instance->on_log = attr->on_log;
-	instance->log_context = attr->obj.context;
+	instance->on_thread_start = attr->on_thread_start;
+	instance->hooks_unfinished = attr->on_thread_start ? attr->threads : 0;
+	instance->context = attr->obj.context;
 	atomic_init(&instance->keep, 2);
 	instance_lock(instance);
 	return instance;
+}
+
+static int check_log_level(enum ibal_log_level level)
+{
+	if ((unsigned)level > IBAL_LOG_TRACE)
+		return ibal_set_error(-EINVAL, "log level %d is unknown: use an IBAL_LOG_ value",
+				      (int)level);
+	return 0;
 }
 
 static int check_attr(const struct ibal_attr *attr)
@@ -124,12 +149,9 @@ static int check_attr(const struct ibal_attr *attr)
 		return ibal_set_error(-EINVAL,
 				      "cannot open an instance with %u threads: the limit is %d",
 				      attr->threads, IBAL_MAX_THREADS);
-	if ((unsigned)attr->log_level > IBAL_LOG_TRACE)
-		return ibal_set_error(-EINVAL, "log level %d is unknown: use an IBAL_LOG_ value",
-				      (int)attr->log_level);
 	if (attr->obj.owner)
 		return ibal_set_error(-EINVAL, "an instance can have no owner: leave obj.owner 0");
-	return 0;
+	return check_log_level(attr->log_level);
 }
 
 static int fail_open(int err)
@@ -230,6 +252,50 @@ int ibal_get_counters(ibal_t al, struct ibal_counters *counters)
 	*counters = instance->counters;
 	ibal__instance_leave(instance);
 	return 0;
+}
+
+int ibal_set_log_level(ibal_t al, enum ibal_log_level level)
+{
+	struct instance *instance;
+	int err = check_log_level(level);
+
+	if (!err)
+		err = enter_instance(al, &instance);
+	if (err)
+		return err;
+	store_relaxed(&instance->log_level, level);
+	for (const struct list *at = instance->log_followers.next; at != &instance->log_followers;
+	     at = at->next) {
+		const struct log_follower *follower = container_of(at, struct log_follower, link);
+
+		follower->fn(follower->state);
+	}
+	ibal__instance_leave(instance);
+	return 0;
+}
+
+void ibal__log_follow(struct log_follower *follower, void *state, void (*fn)(void *state))
+{
+	struct instance *instance = object_of(state)->instance;
+
+	follower->state = state;
+	follower->fn = fn;
+	instance_lock(instance);
+	list_append(&instance->log_followers, &follower->link);
+	fn(state);
+	instance_unlock(instance);
+}
+
+void ibal__log_unfollow(struct log_follower *follower)
+{
+	struct instance *instance;
+
+	if (!follower->state)
+		return;
+	instance = object_of(follower->state)->instance;
+	instance_lock(instance);
+	list_remove(&follower->link);
+	instance_unlock(instance);
 }
 
 bool ibal__fences_are_asymmetric(const void *state)

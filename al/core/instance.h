@@ -81,9 +81,12 @@ struct instance {
 
 	/* Fixed at the open. */
 	enum pin_mode pin_mode;
-	enum ibal_log_level log_level;
 	void (*on_log)(enum ibal_log_level level, const char *line, void *context);
-	void *log_context;
+	void (*on_thread_start)(unsigned index, void *context);
+	void *context;
+
+	_Atomic enum ibal_log_level log_level; /* read without the mutex */
+	struct list log_followers;
 
 	struct list due; /* tasks to run */
 	size_t due_count;
@@ -106,6 +109,7 @@ struct instance {
 
 	struct ibal_counters counters;
 	unsigned thread_count;
+	unsigned hooks_begun, hooks_unfinished; /* calls of on_thread_start */
 	pthread_t threads[];
 };
 
@@ -133,6 +137,12 @@ static inline void instance_relock(struct instance *const *instance)
 static inline bool poller_is_heeded(const struct instance *instance)
 {
 	return instance->polling || instance->fd_is_out;
+}
+
+/* Each call of on_thread_start counts as a pin on the instance, from the open until it returns. */
+static inline unsigned pins_of_starting_threads(const struct object *object)
+{
+	return object == object->instance->root ? object->instance->hooks_unfinished : 0;
 }
 
 /* enter.c */

@@ -19,5 +19,6 @@ lib_sources += al/core/process.c
 lib_sources += al/core/ref.c
 lib_sources += al/core/slot.c
 lib_sources += al/core/task.c
+lib_sources += al/core/timer.c
 lib_sources += al/core/wait.c
 lib_sources += al/core/wake.c

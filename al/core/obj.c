@@ -127,6 +127,7 @@ int ibal__object_make(struct instance *instance, const struct ibal_class *cls,
 	link_edges(object, &family);
 	instance->counters.created++;
 	instance->arrears.created += instance->arrears.behind && ibal__called_from(instance);
+	USDT_STATE(new, object);
 	*made = object;
 	return 0;
 }
@@ -135,6 +136,7 @@ void ibal__object_publish(struct object *object, ibal_obj_t *handle)
 {
 	*handle = object->handle;
 	object->step = STEP_LIVE;
+	USDT_STATE(live, object);
 	ibal__slot_open(object->slot, object->handle, object->instance->pin_mode);
 	ibal__tasks_start(object);
 }

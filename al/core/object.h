@@ -10,6 +10,7 @@
 #include "al/core/slot.h"
 #include "al/core/task.h"
 #include "complib/list.h"
+#include "complib/usdt.h"
 
 /* Finer than the slot's state: what the object waits for. */
 enum step {
@@ -93,6 +94,11 @@ static inline const char *object_name(const struct object *object)
 {
 	return (const char *)(object->edges + object->edge_count);
 }
+
+/* The probe for an object's entry into a destroy state. */
+#define USDT_STATE(state, object)                                \
+	USDT(state, (object)->handle, (object)->slot->cls->name, \
+	     (object)->named ? object_name(object) : "")
 
 /* A class's closing and teardown hooks are where it makes native calls, which may be slow. */
 static inline bool hook_is_next(const struct object *object)

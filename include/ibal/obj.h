@@ -57,6 +57,8 @@ struct ibal_attr {
 	enum ibal_log_level log_level;
 	/* One line of text, with no newline. It may run on any thread, inside any call. */
 	void (*on_log)(enum ibal_log_level level, const char *line, void *context);
+	/* On each dispatcher thread, before its other callbacks: set its name and affinity. */
+	void (*on_thread_start)(unsigned index, void *context);
 };
 
 IBAL_MUST_CHECK int ibal_open(const struct ibal_attr *attr, ibal_t *al);
@@ -78,6 +80,9 @@ int ibal_fd(ibal_t al);
  * -EDEADLK, and after the instance's own on_destroyed, -ESTALE.
  */
 int ibal_progress(ibal_t al, int timeout_ms);
+
+/* Replaces the log_level of the open. Works until the instance is closed. */
+int ibal_set_log_level(ibal_t al, enum ibal_log_level level);
 
 /* A plain object, to give a struct of your own the same lifetime rules. */
 IBAL_MUST_CHECK int ibal_obj_create(ibal_obj_t parent, const struct ibal_obj_attr *attr,
@@ -112,6 +117,16 @@ int ibal_destroy(ibal_obj_t obj);
  * does nothing.
  */
 int ibal_destroy_wait(ibal_obj_t obj, int timeout_ms);
+
+/* Gets the object's context. Returns the milliseconds until its next call, or -1 for none. */
+typedef int ibal_timer_fn(ibal_obj_t obj, void *context);
+
+/*
+ * Calls fn after delay_ms, as a callback of obj, unless obj is closing by then. To cancel it,
+ * destroy *timer. timer may be NULL.
+ */
+IBAL_MUST_CHECK int ibal_timer_start(ibal_obj_t obj, int delay_ms, ibal_timer_fn *fn,
+				     ibal_obj_t *timer);
 
 enum ibal_dump_format {
 	IBAL_DUMP_TEXT,

@@ -36,9 +36,11 @@ a_removal_or_a_change_is_noticed() {
 	done
 }
 
-# The compiler adds the DW.ref symbol, weak and hidden, to code that cleans up after an exception.
+# The compiler adds the DW.ref symbol, weak and hidden, to code that cleans up after an exception,
+# and <sys/sdt.h> adds its own likewise.
 every_global_symbol_is_a_public_call_or_starts_with_ibal__() {
-	nm -g --defined-only libibal.a | awk 'NF == 3 && $3 !~ /^(ibal__|DW\.ref\.)/ { print $3 }' |
+	nm -g --defined-only libibal.a |
+		awk 'NF == 3 && $3 !~ /^(ibal__|DW\.ref\.|_\.stapsdt\.base$)/ { print $3 }' |
 		sort >"$tmp/defined"
 	"$api/list" | awk -F '[ :]' '$1 == "function" { print $2 }' | sort >"$tmp/declared"
 	diff "$tmp/declared" "$tmp/defined" || fail "< is only declared, and > only defined"

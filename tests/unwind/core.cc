@@ -253,6 +253,19 @@ static void use_an_instance_of_its_own()
 	require_ok(ibal_close(al, -1));
 }
 
+TEST(a_timer_that_throws_ends_and_leaves_its_object_unpinned)
+{
+	const ibal_t al = open_instance();
+	ibal_obj_t timer;
+
+	require_ok(ibal_timer_start(
+		al.obj, 0, [](ibal_obj_t, void *) -> int { throw thrown(); }, &timer));
+	while (!progress_once(al))
+		continue;
+	require_eq(ibal_destroy(timer), -ESTALE);
+	require_ok(ibal_close(al, -1));
+}
+
 static void fork_here(void *)
 {
 	child = fork();
