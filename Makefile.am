@@ -9,7 +9,9 @@ AM_CPPFLAGS = -D_GNU_SOURCE -include config.h -I$(srcdir) -I$(srcdir)/include \
 # -fexceptions makes ON_EXIT() work when a callback throws.
 AM_CFLAGS = -std=gnu11 -pthread -fPIC -fvisibility=hidden -fexceptions -Wall -Wextra $(SANITIZER_FLAGS)
 AM_CXXFLAGS = -std=gnu++17 -pthread -Wall -Wextra $(SANITIZER_FLAGS)
-LDADD = libibal.a $(RDMACM_LIBS) $(IBVERBS_LIBS)
+# The tools link as a user's program does. Tests may call any function of rdma-core.
+tool_ldadd = libibal.a $(USER_LIBS)
+LDADD = libibal.a $(RDMACM_LIBS) $(IBVERBS_LIBS) $(DL_LIBS)
 
 # Append, never replace: several folders have a qp.o.
 ARFLAGS = qc
@@ -20,6 +22,8 @@ libibal_a_SOURCES = $(lib_sources)
 ibaldir = $(includedir)/ibal
 pkgconfigdir = $(libdir)/pkgconfig
 pkgconfig_DATA = ibal.pc ibal-core.pc
+cmakedir = $(libdir)/cmake/ibal
+cmake_DATA = cmake/ibal-config.cmake cmake/ibal-config-version.cmake
 
 lib_sources =
 ibal_HEADERS =
@@ -37,6 +41,7 @@ include al/request/local.mk
 include al/verbs/local.mk
 include al/cm/local.mk
 include al/provider/local.mk
+include al/provider/dlopen/local.mk
 include al/provider/ibverbs/local.mk
 include al/provider/rdmacm/local.mk
 include al/provider/soft/local.mk

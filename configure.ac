@@ -21,6 +21,7 @@ AC_SUBST([IBVERBS_MODULE], ['libibverbs >= 1.13.35'])
 IBAL_REQUIRE_LIBRARY([IBVERBS], [$IBVERBS_MODULE], [libibverbs-dev of rdma-core 35 or later])
 AC_SEARCH_LIBS([dlopen], [dl])
 IBAL_WITH_RDMACM
+IBAL_DLOPEN
 IBAL_SANITIZER
 
 # Only tests, examples and benchmarks use these.
@@ -39,4 +40,5 @@ AS_IF([test "$ibal_cv_thread_pointer" = yes],
 	[AC_DEFINE([HAVE_THREAD_POINTER], [1], [The compiler has __builtin_thread_pointer.])])
 
 AC_CONFIG_FILES([Makefile ibal.pc ibal-core.pc])
+AC_CONFIG_FILES([cmake/ibal-config.cmake cmake/ibal-config-version.cmake])
 AC_OUTPUT

@@ -1,6 +1,7 @@
 # One line for each file: ibal_HEADERS += include/ibal/NAME.h
 ibal_HEADERS += include/ibal/cm.h
 ibal_HEADERS += include/ibal/ibal.h
+ibal_HEADERS += include/ibal/ibal.hpp
 ibal_HEADERS += include/ibal/obj.h
 ibal_HEADERS += include/ibal/class.h
 ibal_HEADERS += include/ibal/verbs.h

@@ -18,7 +18,7 @@ tests_libibal_hooks_a_CPPFLAGS = $(hooks_cppflags)
 tests_libibal_hooks_a_SHORTNAME = hooks
 
 support_archive = tests/support/libsupport.a
-test_libs = $(RDMACM_LIBS) $(IBVERBS_LIBS) $(CHECK_LIBS)
+test_libs = $(RDMACM_LIBS) $(IBVERBS_LIBS) $(DL_LIBS) $(CHECK_LIBS)
 
 if HAVE_CHECK
 check_LIBRARIES += tests/support/libsupport.a

@@ -5,5 +5,8 @@ ibal_ping_SOURCES = tools/ping/ping.c tools/ping/ping_session.c tools/address.c
 ibal_cat_SOURCES = tools/cat/cat.c tools/address.c tools/endpoint.c
 ibal_ttcp_SOURCES = tools/ttcp/ttcp.c tools/ttcp/ttcp_report.c tools/ttcp/ttcp_transfer.c
 ibal_ttcp_SOURCES += tools/address.c tools/endpoint.c
+ibal_ping_LDADD = $(tool_ldadd)
+ibal_cat_LDADD = $(tool_ldadd)
+ibal_ttcp_LDADD = $(tool_ldadd)
 
 include tools/stress/local.mk

@@ -5,17 +5,29 @@
 
 #ifdef HAVE_RDMACM
 
+#include "al/provider/dlopen/dlopen.h"
 #include "al/provider/rdmacm/rdmacm.h"
+
+#define MISSING "librdmacm cannot be loaded: %s " LOAD_ADVICE
 
 static int verbs_table(const struct adapter *adapter, const struct cm_provider **provider)
 {
-	(void)adapter;
+	const char *reason = WHY_MISSING(rdmacm);
+
+	if (reason)
+		return ibal_set_error(-EOPNOTSUPP, "%s cannot connect by address: " MISSING,
+				      adapter->info.name, reason);
 	*provider = &ibal__rdmacm_provider;
 	return 0;
 }
 
 int ibal__cm_device_at(const union cm_address *local, char name[IBAL_DEV_NAME_MAX], uint8_t *port)
 {
+	const char *reason = WHY_MISSING(rdmacm);
+
+	if (reason)
+		return ibal_set_error(-EOPNOTSUPP, "cannot find the device of %s: " MISSING,
+				      ibal__address_text(local).text, reason);
 	return ibal__rdmacm_device_at(local, name, port);
 }
 

@@ -37,9 +37,9 @@ a_removal_or_a_change_is_noticed() {
 }
 
 # The compiler adds the DW.ref symbol, weak and hidden, to code that cleans up after an exception,
-# and <sys/sdt.h> adds its own likewise.
+# and <sys/sdt.h> adds its own likewise. With --enable-dlopen, rdma-core's calls are weak wrappers.
 every_global_symbol_is_a_public_call_or_starts_with_ibal__() {
-	nm -g --defined-only libibal.a |
+	nm -g --defined-only libibal.a | grep -Ev ' W _?(ibv|rdma)_' |
 		awk 'NF == 3 && $3 !~ /^(ibal__|DW\.ref\.|_\.stapsdt\.base$)/ { print $3 }' |
 		sort >"$tmp/defined"
 	"$api/list" | awk -F '[ :]' '$1 == "function" { print $2 }' | sort >"$tmp/declared"
@@ -73,6 +73,8 @@ compile_headers() {
 	done
 	"$1" -std=c99 -pedantic -Wconversion -Wstrict-prototypes "${cflags[@]}" "$tmp"/*.c
 	"$2" -std=c++11 -pedantic -Wshadow "${cflags[@]}" "$tmp"/*.cc
+	printf '#include <ibal/%s>\n' ibal.hpp ibal.hpp |
+		"$2" -std=c++17 -pedantic -Wshadow -fno-exceptions -fno-rtti "${cflags[@]}" -x c++ -
 }
 
 each_header_compiles_alone_as_c99_and_cxx11_with_gcc() {

@@ -65,5 +65,24 @@ object_files_that_call_each_other_in_a_circle_are_refused() {
 		fail "the wrong files are named: $(<out)"
 }
 
+# A default build notices here what would break a build with --enable-dlopen. The versions are those
+# that the linker gives to a program.
+every_call_into_rdma_core_has_a_wrapper_with_its_version() {
+	local libraries
+
+	! grep -q 'define ENABLE_DLOPEN' config.h || skip "in this build the tools' link has shown it"
+	read -ra libraries < <(sed -n 's/^USER_LIBS = //p' Makefile)
+	sed -En 's/^\tX\("([^"]*)", [^,]*, (\w+),.*/\2@\1/p' "$srcdir"/al/provider/dlopen/*.c |
+		sort >"$tmp/wrapped"
+	${CC:-cc} -shared -o "$tmp/all.so" -Wl,--whole-archive libibal.a -Wl,--no-whole-archive \
+		"${libraries[@]}"
+	nm -Du "$tmp/all.so" ibal-{stress,ping,cat,ttcp} | awk '$2 ~ /@(IBVERBS|RDMACM)/ { print $2 }' |
+		sort -u >"$tmp/called"
+	grep -q ibv_open_device "$tmp/called"
+	comm -23 "$tmp/called" "$tmp/wrapped" >"$tmp/out"
+	[ ! -s "$tmp/out" ] || fail "add to the tables in al/provider/dlopen: $(xargs <"$tmp/out")"
+}
+
 run_tests every_script_that_is_run_by_name_is_executable an_include_against_the_layers_is_refused \
-	object_files_that_call_each_other_in_a_circle_are_refused
+	object_files_that_call_each_other_in_a_circle_are_refused \
+	every_call_into_rdma_core_has_a_wrapper_with_its_version

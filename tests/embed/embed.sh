@@ -22,11 +22,64 @@ make_builds_a_program_through_pkg_config() {
 	[ "$("$tmp/main")" = exchanged ]
 }
 
-cmake_builds_a_program_through_pkg_config() {
+# The copy is not where configure was told, so this also shows that it can be moved.
+cmake_builds_programs_through_find_package_and_pkg_config() {
 	need cmake cmake
-	cmake -S "$here" -B "$tmp"
+	cmake -S "$here" -B "$tmp" -DCMAKE_PREFIX_PATH="$(pkg-config --variable=prefix ibal)"
 	cmake --build "$tmp"
 	[ "$("$tmp/main")" = exchanged ]
+	[ "$("$tmp/by_pkg_config")" = exchanged ]
+	"$tmp/core"
+	[[ $(<"$tmp/CMakeFiles/core.dir/link.txt") != *-libverbs* ]]
+}
+
+# suits VERSION: what find_package(ibal VERSION) makes of the installed copy.
+suits() {
+	rm -f "$tmp/CMakeCache.txt"
+	printf '%s\n' 'cmake_minimum_required(VERSION 3.19)' 'project(user NONE)' \
+		"find_package(ibal $1 REQUIRED)" 'find_package(ibal REQUIRED)' >"$tmp/CMakeLists.txt"
+	cmake -S "$tmp" -B "$tmp" -Dibal_DIR="${archive%/*}/cmake/ibal"
+}
+
+find_package_takes_this_version_or_an_earlier_one() {
+	local version wanted
+
+	need cmake cmake
+	version=$(pkg-config --modversion ibal)
+	for wanted in 1.0 "$version EXACT" "1.0...$version"; do
+		suits "$wanted"
+	done
+	for wanted in "$version.1" "0.9 EXACT" "0.9...<$version" 0.8...0.9; do
+		! suits "$wanted" || fail "$version is taken for $wanted"
+	done
+}
+
+cxx_owners_destroy_and_cxx_holds_let_go() {
+	"${cxx[@]}" -std=c++17 -o "$tmp/owners" "$here/owners.cc" "${flags[@]}"
+	"$tmp/owners"
+}
+
+a_service_places_its_thread_and_changes_the_log_level_from_a_timer() {
+	"${cc[@]}" -D_GNU_SOURCE -o "$tmp/service" "$here/service.c" "${flags[@]}"
+	"$tmp/service" >"$tmp/out"
+	diff - "$tmp/out" <<-END
+		tick 1 on rdma-0, which may use 1 CPU
+		tick 2 on rdma-0, which may use 1 CPU
+		log: service "demo": tick 2
+	END
+}
+
+a_program_has_a_probe_for_each_destroy_state() {
+	local state
+
+	"${cc[@]}" -E -x c -include sys/sdt.h /dev/null >/dev/null ||
+		skip "install the package systemtap-sdt-dev"
+	"${cc[@]}" -o "$tmp/core" "$here/core.c" "${flags[@]}"
+	readelf -n "$tmp/core" | awk '$1 == "Provider:" { provider = $2 } $1 == "Name:" { name = $2 }
+		$1 == "Arguments:" { print provider ":" name, NF - 1 }' >"$tmp/probes"
+	for state in new live closing teardown dead; do
+		grep -qx "ibal:$state 3" "$tmp/probes" || fail "no probe $state with three arguments"
+	done
 }
 
 a_cxx_program_gets_its_callbacks() {
@@ -39,7 +92,7 @@ a_cxx_program_gets_its_callbacks() {
 a_c_program_needs_no_unwinder() {
 	"${cc[@]}" -o "$tmp/main" "$here"/{main,exchange}.c "${flags[@]}"
 	readelf -d "$tmp/main" >"$tmp/needed"
-	grep -q libibverbs "$tmp/needed"
+	grep -q "libc\.so" "$tmp/needed"
 	! grep libgcc_s "$tmp/needed" || fail "it needs libgcc_s"
 }
 
@@ -94,8 +147,12 @@ uninstall_leaves_no_file() {
 	fi
 }
 
-run_tests make_builds_a_program_through_pkg_config cmake_builds_a_program_through_pkg_config \
-	a_cxx_program_gets_its_callbacks \
+run_tests make_builds_a_program_through_pkg_config \
+	cmake_builds_programs_through_find_package_and_pkg_config \
+	find_package_takes_this_version_or_an_earlier_one \
+	a_cxx_program_gets_its_callbacks cxx_owners_destroy_and_cxx_holds_let_go \
+	a_service_places_its_thread_and_changes_the_log_level_from_a_timer \
+	a_program_has_a_probe_for_each_destroy_state \
 	a_c_program_needs_no_unwinder a_plugin_is_used_on_several_threads_and_unloaded \
 	two_plugins_each_have_their_own_copy all_of_it_links_beside_all_of_libosmcomp \
 	the_core_needs_no_libibverbs a_program_that_never_connects_needs_no_librdmacm \

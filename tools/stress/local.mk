@@ -58,3 +58,4 @@ stress_sources += tools/stress/scenarios/wakeup.c
 
 bin_PROGRAMS += ibal-stress
 ibal_stress_SOURCES = $(stress_sources)
+ibal_stress_LDADD = $(tool_ldadd)

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "al/core/class_ext.h"
+#include "al/provider/dlopen/dlopen.h"
 #include "al/provider/ibverbs/ibverbs.h"
 
 #define NAMES_SIZE 200
@@ -138,11 +139,26 @@ static int fail_to_find(const char *name, struct ibv_device **devices, int count
 			      name, names, used < sizeof(names) ? "" : "...");
 }
 
+static int require_library(void)
+{
+	const char *reason = WHY_MISSING(ibverbs);
+
+	if (reason)
+		return ibal_set_error(-ENODEV,
+				      "there is no verbs device, because libibverbs cannot be "
+				      "loaded: %s " LOAD_ADVICE "; " SOFT_ADVICE,
+				      reason);
+	return 0;
+}
+
 static int open_device(struct adapter *adapter, const char *name)
 {
 	struct ibv_device **devices;
-	int count = get_devices(&devices), at = 0, err;
+	int count, at = 0, err = require_library();
 
+	if (err)
+		return err;
+	count = get_devices(&devices);
 	if (count < 0)
 		return ibal_set_error(count, "cannot list the verbs devices: %s",
 				      ibal__strerror(count));
@@ -155,8 +171,10 @@ static int open_device(struct adapter *adapter, const char *name)
 
 static int adopt_device(struct adapter *adapter, struct ibv_context *context, bool take_events)
 {
-	int err = prepare(adapter, context->device, true);
+	int err = require_library();
 
+	if (!err)
+		err = prepare(adapter, context->device, true);
 	if (err)
 		return err;
 	adapter->context = context;
