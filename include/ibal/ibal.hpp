@@ -19,14 +19,17 @@ namespace ibal
  */
 template <class Handle> class owner
 {
-      public:
+public:
 	owner() noexcept = default;
+
 	explicit owner(Handle handle) noexcept : handle_(handle)
 	{
 	}
+
 	owner(owner &&other) noexcept : handle_(other.release())
 	{
 	}
+
 	~owner()
 	{
 		reset();
@@ -42,10 +45,12 @@ template <class Handle> class owner
 	{
 		return handle_;
 	}
+
 	ibal_obj_t obj() const noexcept
 	{
 		return obj_of(handle_);
 	}
+
 	explicit operator bool() const noexcept
 	{
 		return obj() != 0;
@@ -78,7 +83,7 @@ template <class Handle> class owner
 		ibal_destroy(obj_of(old));
 	}
 
-      private:
+private:
 	static ibal_obj_t obj_of(Handle handle) noexcept
 	{
 		if constexpr (std::is_same_v<Handle, ibal_obj_t>)
@@ -93,10 +98,11 @@ template <class Handle> class owner
 /* ibal_pin() until the end of the scope. A pin belongs to its thread, so it cannot be moved. */
 template <class Context = void> class pin
 {
-      public:
+public:
 	explicit pin(ibal_obj_t obj) noexcept : obj_(ibal_pin(obj, &context_) ? 0 : obj)
 	{
 	}
+
 	pin(const pin &) = delete;
 	pin &operator=(const pin &) = delete;
 
@@ -111,16 +117,18 @@ template <class Context = void> class pin
 	{
 		return obj_ != 0;
 	}
+
 	Context *get() const noexcept
 	{
 		return static_cast<Context *>(context_);
 	}
+
 	Context *operator->() const noexcept
 	{
 		return get();
 	}
 
-      private:
+private:
 	void *context_ = nullptr;
 	ibal_obj_t obj_;
 };
@@ -128,15 +136,18 @@ template <class Context = void> class pin
 /* ibal_tryget() until it is reset or destroyed, on any thread. */
 template <class Context = void> class ref
 {
-      public:
+public:
 	ref() noexcept = default;
+
 	explicit ref(ibal_obj_t obj) noexcept : obj_(ibal_tryget(obj, &context_) ? 0 : obj)
 	{
 	}
+
 	ref(ref &&other) noexcept
 	{
 		swap(other);
 	}
+
 	~ref()
 	{
 		reset();
@@ -153,10 +164,12 @@ template <class Context = void> class ref
 	{
 		return obj_ != 0;
 	}
+
 	Context *get() const noexcept
 	{
 		return static_cast<Context *>(context_);
 	}
+
 	Context *operator->() const noexcept
 	{
 		return get();
@@ -172,7 +185,7 @@ template <class Context = void> class ref
 			ibal_put(held);
 	}
 
-      private:
+private:
 	void swap(ref &other) noexcept
 	{
 		std::swap(context_, other.context_);

@@ -87,8 +87,9 @@ librdmacm_is_needed_only_to_connect_by_address() {
 	says 'using mlx5_0'
 	! without librdmacm tests/mlx5/run timeout 10 "${listen[@]}" 2>"$tmp/out" || fail "it listens"
 	says 'mlx5_0 cannot connect by address: librdmacm cannot be loaded: librdmacm.so.1'
-	! without librdmacm timeout 10 "${listen[@]}" 2>"$tmp/out" || fail "it listens"
-	says "cannot find the device of $loopback"
+	! without librdmacm timeout 10 "$bin/ibal-ping" --client --address "$loopback" 2>"$tmp/out" ||
+		fail "it connects"
+	says 'cannot find the device of'
 	says 'librdmacm cannot be loaded'
 	! tests/mlx5/run timeout 10 "${listen[@]}" 2>"$tmp/out" || fail "it listens"
 	says 'cannot open the RDMA connection manager'

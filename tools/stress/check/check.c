@@ -336,9 +336,9 @@ static void examine_every_device(void)
 	for (usable = survey.devices; usable && !first_active_port(usable);)
 		usable = usable->next;
 	if (count == 1)
-		advise("There is no verbs device. Load the adapter's kernel driver, install its "
-		       "provider (ibverbs-providers), and give a container /dev/infiniband. Or set "
-		       "IBAL_DEVICE=soft, which needs none.");
+		advise("There is no verbs device. Load the adapter's kernel driver, install "
+		       "libibverbs and its provider (ibverbs-providers), and give a container "
+		       "/dev/infiniband. Or set IBAL_DEVICE=soft, which needs none.");
 	else if (usable && usable != survey.devices && !is_soft(usable) && !getenv("IBAL_DEVICE"))
 		advise("Set IBAL_DEVICE=%s: the default, %s, has no active port.",
 		       usable->info.name, survey.devices->info.name);
