@@ -55,12 +55,17 @@ static void ended(struct cm_conn *cm, const struct cm_end *end)
 	end_qp(conn_of(cm), end, true);
 }
 
+static void addr_changed(struct cm_conn *cm)
+{
+	ibal__qp_addr_changed(conn_of(cm)->qp);
+}
+
 static int modify_qp(struct cm_conn *cm, const struct ibv_qp_attr *attr, int mask)
 {
 	return ibal__qp_modify_native(conn_of(cm)->qp, attr, mask);
 }
 
-static const struct cm_upcalls upcalls = { established, ended, modify_qp };
+static const struct cm_upcalls upcalls = { established, ended, addr_changed, modify_qp };
 
 union cm_address ibal__conn_local(struct conn *conn)
 {
@@ -268,7 +273,7 @@ static int begin_handshake(struct conn *conn, struct cm_request *request)
 
 static int attach_and_begin(struct conn *conn, struct cm_request *request)
 {
-	int err = ibal__qp_attach(conn->qp, &conn->hooks);
+	int err = ibal__qp_attach(conn->qp, &conn->hooks, ibal__address_text(&conn->cm.peer).text);
 
 	if (err)
 		return err;

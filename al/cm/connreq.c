@@ -60,6 +60,23 @@ static void check_deadline(void *arg, unsigned reasons)
 			 peer_text(request).text, request->backlog->timeout_ms);
 }
 
+static uint8_t within_limit(uint32_t depth, int limit)
+{
+	return (uint8_t)min_u32(min_u32(depth, (uint32_t)limit), UINT8_MAX);
+}
+
+static void describe_depths(struct connreq *request)
+{
+	const struct dev *dev = container_of(request->adapter, struct dev, adapter);
+	const struct cm_depths depths =
+		request->provider->read_depths(&request->native, request->adapter);
+
+	request->peer.initiator_depth =
+		within_limit(depths.initiator_depth, dev->limits.max_qp_init_rd_atom);
+	request->peer.responder_resources =
+		within_limit(depths.responder_resources, dev->limits.max_qp_rd_atom);
+}
+
 static void describe(struct connreq *request, ibal_obj_t dev)
 {
 	const union cm_address peer = ibal__address_of(&request->native.peer.any);
@@ -102,6 +119,7 @@ int ibal__connreq_create(struct backlog *backlog, ibal_obj_t device,
 	request->provider = provider;
 	request->native = *native;
 	describe(request, device);
+	describe_depths(request);
 	pthread_mutex_init(&request->lock, NULL);
 	request->deadline = deadline_after(backlog->timeout_ms);
 	ibal_task_init(&request->timer, request, 0, check_deadline, request);

@@ -56,6 +56,7 @@ struct listener {
 	bool on_one_device;
 	union cm_address address;
 	void (*on_request)(ibal_connreq_t request, const struct ibal_peer *peer, void *context);
+	ibal_event_fn *on_event;
 	struct backlog backlog;
 	atomic_uint silent;
 	_Atomic uint64_t requests, turned_away;
@@ -306,6 +307,15 @@ static void lose_device(struct listener *listener, struct endpoint *endpoint, co
 		close_endpoint(listener, endpoint);
 }
 
+static void report_addr_change(struct listener *listener)
+{
+	static const struct ibal_event event = { .type = IBAL_EVENT_ADDR_CHANGE };
+
+	ibal_log(listener, IBAL_LOG_INFO, "its address %s has moved to another port",
+		 ibal__address_text(&listener->address).text);
+	ibal__event_deliver(listener, listener->on_event, &event);
+}
+
 /* The endpoint stays readable after an error, so without a pause the task would spin. */
 static void back_off(struct listener *listener, int err, const char *why)
 {
@@ -334,6 +344,8 @@ static void take_peers(struct listener *listener, struct endpoint *endpoint)
 		} else if (err != -ECONNABORTED) {
 			if (err == -ENODEV)
 				lose_device(listener, endpoint, request.device);
+			else if (err == -EREMCHG)
+				report_addr_change(listener);
 			else if (err != -EAGAIN)
 				back_off(listener, err, endpoint->port.why);
 			return;
@@ -652,6 +664,7 @@ int ibal_listener_create(ibal_obj_t parent, const struct ibal_listener_attr *att
 	state->on_one_device = on_one_device;
 	state->address = address;
 	state->on_request = attr->on_request;
+	state->on_event = attr->on_event;
 	state->backlog.listener = ibal_obj_handle(state);
 	state->backlog.task = &state->task;
 	state->backlog.limit = attr->backlog ? (unsigned)attr->backlog : DEFAULT_BACKLOG;

@@ -2,10 +2,12 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <ibal/class.h>
 #include <ibal/pool.h>
 
+#include "al/verbs/supplier.h"
 #include "complib/hook.h"
 #include "complib/lock.h"
 
@@ -44,9 +46,11 @@ struct pool {
 	ibal_obj_t handle;
 	ibal_pd_t pd;
 	ibal_mr_t mr; /* owned, and referenced so that held buffers can be sent from to the end */
-	uint32_t lkey, buffer_size, buffers, batch;
-	size_t stride;
-	char *memory;
+	uint32_t lkey, buffer_size, header_size, buffers, batch, min_posted;
+	/* The memory has the data of every buffer, and then every header. */
+	size_t stride, header_stride;
+	char *memory, *headers;
+	bool owns_memory;
 	void (*on_dry)(ibal_pool_t pool, void *context);
 	struct ibal_task dry_task, retry_task;
 	_Atomic uint64_t accepted, refills;
@@ -72,6 +76,11 @@ static uint32_t pool_index(uint64_t id)
 static char *pool_data(const struct pool *pool, uint64_t id)
 {
 	return pool->memory + pool_index(id) * pool->stride;
+}
+
+static char *pool_header(const struct pool *pool, uint64_t id)
+{
+	return pool->header_size ? pool->headers + pool_index(id) * pool->header_stride : NULL;
 }
 
 /* Under the lock. The last buffer in is the first out, as it is the likeliest to be in a cache. */
@@ -119,7 +128,7 @@ struct chain {
 	struct pool_queue queue;
 	uint32_t length;
 	struct ibv_recv_wr wr[MAX_CHAIN];
-	struct ibv_sge sge[MAX_CHAIN];
+	struct ibv_sge sge[MAX_CHAIN][2]; /* the header, if there is one, and the data */
 };
 
 static bool is_due(const struct pool *pool, uint32_t least_room)
@@ -130,6 +139,7 @@ static bool is_due(const struct pool *pool, uint32_t least_room)
 static void claim(struct pool *pool, struct chain *chain)
 {
 	uint32_t length = min_u32(min_u32(pool->queue.depth - pool->posted, pool->free), MAX_CHAIN);
+	const int last = pool->header_size != 0;
 
 	for (uint32_t i = 0; i < length; i++) {
 		struct pool_entry *entry = &pool->entries[pool->first_free];
@@ -137,7 +147,13 @@ static void claim(struct pool *pool, struct chain *chain)
 		pool->first_free = entry->next_free;
 		entry->state = POOL_POSTED;
 		entry->id += POOL_ID_STEP;
-		chain->sge[i] = (struct ibv_sge){
+		if (last)
+			chain->sge[i][0] = (struct ibv_sge){
+				.addr = (uintptr_t)pool_header(pool, entry->id),
+				.length = pool->header_size,
+				.lkey = pool->lkey,
+			};
+		chain->sge[i][last] = (struct ibv_sge){
 			.addr = (uintptr_t)pool_data(pool, entry->id),
 			.length = pool->buffer_size,
 			.lkey = pool->lkey,
@@ -145,8 +161,8 @@ static void claim(struct pool *pool, struct chain *chain)
 		chain->wr[i] = (struct ibv_recv_wr){
 			.wr_id = entry->id,
 			.next = i + 1 < length ? &chain->wr[i + 1] : NULL,
-			.sg_list = &chain->sge[i],
-			.num_sge = 1,
+			.sg_list = chain->sge[i],
+			.num_sge = last + 1,
 		};
 	}
 	chain->queue = pool->queue;
@@ -171,7 +187,9 @@ static int post(const struct chain *chain)
 /* Ends each change, so that every way of running dry is seen. */
 static void check_dry_and_unlock(struct pool *pool)
 {
-	bool ran_dry = pool->queue.obj && !pool->posted && !pool->dry;
+	/* While buffers are free, a shortfall is only that of a refill that is under way. */
+	const bool is_short = !pool->posted || (!pool->free && pool->posted < pool->min_posted);
+	const bool ran_dry = is_short && pool->queue.obj && !pool->dry;
 
 	pool->dry |= ran_dry;
 	pool->times_dry += ran_dry;
@@ -323,12 +341,21 @@ static ibal_obj_t queue_if_ended(struct pool *pool)
 	return queue.obj && has_ended(queue) ? queue.obj : 0;
 }
 
+static void take_reclaimed(ibal_obj_t pool, const struct ibv_wc *wc, int count)
+{
+	ibal_pool_reclaim((ibal_pool_t){ pool }, wc, count);
+}
+
 /* Called locked, and unlocks. If the queue turns out to have ended, the pool is as it was. */
 static int switch_queue(struct pool *pool, struct pool_queue queue)
 {
 	const struct pool_queue last = pool->queue;
 	int err;
 
+	if (queue.shared)
+		ibal__srq_set_supplier((ibal_srq_t){ queue.obj }, pool->handle, take_reclaimed);
+	else
+		ibal__qp_set_supplier((ibal_qp_t){ queue.obj }, pool->handle, take_reclaimed);
 	pool->queue = queue;
 	pool->dry = false;
 	err = refill_and_unlock(pool);
@@ -347,7 +374,8 @@ static int start_stocking(struct pool *pool, struct pool_queue queue)
 	uint32_t batch = pool->batch ? pool->batch : min_u32(queue.depth / 4, MAX_DEFAULT_BATCH);
 	uint32_t posted;
 
-	queue.batch = max_u32(min_u32(batch, queue.depth), 1);
+	/* A refill must be due as soon as the queue has one receive too few. */
+	queue.batch = max_u32(min_u32(batch, queue.depth + 1 - max_u32(pool->min_posted, 1)), 1);
 	lock_acquire(&pool->lock);
 	await_refusals(pool);
 	posted = pool->posted;
@@ -361,11 +389,12 @@ static int start_stocking(struct pool *pool, struct pool_queue queue)
 			ibal_obj_name(pool));
 	return ibal_set_error(
 		-EBUSY,
-		"cannot attach %s: its last queue still has %u buffers (end that queue, and pass its on_reclaim to ibal_pool_reclaim)",
+		"cannot attach %s: its last queue still has %u buffers (end that queue; if it has an on_reclaim, call ibal_pool_reclaim there)",
 		ibal_obj_name(pool), posted);
 }
 
-static int attach(ibal_pool_t handle, struct pool_queue queue, ibal_pd_t pd, uint64_t outstanding)
+static int attach(ibal_pool_t handle, struct pool_queue queue, ibal_pd_t pd, uint32_t max_sge,
+		  uint64_t outstanding)
 {
 	struct pool *self;
 	int err = pool_pin(handle, &self);
@@ -377,6 +406,16 @@ static int attach(ibal_pool_t handle, struct pool_queue queue, ibal_pd_t pd, uin
 	if (pd.obj != pool->pd.obj)
 		err = ibal_set_error(-EXDEV, "cannot attach %s to a queue of another PD",
 				     ibal_obj_name(pool));
+	else if (queue.depth < pool->min_posted)
+		err = ibal_set_error(
+			-EINVAL,
+			"cannot attach %s to a queue of depth %u: its min_posted is %u, so make the queue deeper",
+			ibal_obj_name(pool), queue.depth, pool->min_posted);
+	else if (pool->header_size && max_sge < 2)
+		err = ibal_set_error(
+			-EINVAL,
+			"cannot attach %s to a queue whose receives have one SGE: a header needs a second",
+			ibal_obj_name(pool));
 	else if (outstanding)
 		err = ibal_set_error(
 			-EBUSY,
@@ -405,7 +444,8 @@ int ibal_pool_attach_qp(ibal_pool_t pool, ibal_qp_t qp)
 			-EINVAL,
 			"cannot attach a pool to a QP that receives from an SRQ: use ibal_pool_attach_srq");
 	return attach(pool, (struct pool_queue){ .obj = qp.obj, .depth = info.cap.max_recv_wr },
-		      info.pd, counters.recvs_posted - counters.recvs_returned);
+		      info.pd, info.cap.max_recv_sge,
+		      counters.recvs_posted - counters.recvs_returned);
 }
 
 int ibal_pool_attach_srq(ibal_pool_t pool, ibal_srq_t srq)
@@ -417,7 +457,7 @@ int ibal_pool_attach_srq(ibal_pool_t pool, ibal_srq_t srq)
 	if (err)
 		return err;
 	queue.depth = info.cap.max_wr;
-	return attach(pool, queue, info.pd, info.outstanding);
+	return attach(pool, queue, info.pd, info.cap.max_sge, info.outstanding);
 }
 
 /* ---- Taking and releasing buffers ---- */
@@ -496,6 +536,7 @@ static int take(struct pool *pool, const struct ibv_wc *wc, struct ibal_buffer *
 		/* A write's byte_len counts what it put elsewhere. */
 		.length = wc->opcode == IBV_WC_RECV_RDMA_WITH_IMM ? 0 : wc->byte_len,
 		.lkey = pool->lkey,
+		.header = pool_header(pool, wc->wr_id),
 	};
 	refill_and_unlock(pool);
 	return 0;
@@ -581,9 +622,10 @@ int ibal_pool_release(ibal_pool_t pool, uint64_t id)
 
 /* ---- The object ---- */
 
-static size_t memory_size(const struct pool *pool)
+/* The limits on the attributes keep this below 2^57. */
+static uint64_t memory_size(const struct pool *pool)
 {
-	return pool->stride * pool->buffers;
+	return ((uint64_t)pool->stride + pool->header_stride) * pool->buffers;
 }
 
 static int teardown(void *state)
@@ -600,8 +642,8 @@ static void free_memory(void *state)
 {
 	struct pool *pool = state;
 
-	if (pool->memory)
-		munmap(pool->memory, memory_size(pool));
+	if (pool->owns_memory)
+		munmap(pool->memory, (size_t)memory_size(pool));
 	free(pool->entries);
 }
 
@@ -648,19 +690,30 @@ static int fail_memory(const struct pool *pool)
 			      pool->buffers, pool->buffer_size);
 }
 
-static int allocate(struct pool *pool)
+/* Pages of its own, since a registration pins whole pages. */
+static int map_memory(struct pool *pool)
 {
-	uint64_t first_id = ibal_obj_handle(pool) * SCATTER / POOL_ID_STEP * POOL_ID_STEP;
 	void *memory;
 
-	if (pool->buffers > SIZE_MAX / pool->stride)
+	if (memory_size(pool) > SIZE_MAX)
 		return fail_memory(pool);
-	/* Pages of its own, since a registration pins whole pages. */
-	memory = mmap(NULL, memory_size(pool), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS,
-		      -1, 0);
+	memory = mmap(NULL, (size_t)memory_size(pool), PROT_READ | PROT_WRITE,
+		      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	if (memory == MAP_FAILED)
 		return fail_memory(pool);
 	pool->memory = memory;
+	pool->owns_memory = true;
+	return 0;
+}
+
+static int allocate(struct pool *pool)
+{
+	uint64_t first_id = ibal_obj_handle(pool) * SCATTER / POOL_ID_STEP * POOL_ID_STEP;
+	const int err = pool->memory ? 0 : map_memory(pool);
+
+	if (err)
+		return err;
+	pool->headers = pool->memory + pool->stride * pool->buffers;
 	pool->entries = calloc(pool->buffers, sizeof(*pool->entries));
 	if (!pool->entries)
 		return fail_memory(pool);
@@ -676,7 +729,7 @@ static int register_memory(struct pool *pool)
 	const struct ibal_mr_attr attr = {
 		.obj = { .name = "pool buffers", .owner = ibal_obj_handle(pool) },
 		.addr = pool->memory,
-		.length = memory_size(pool),
+		.length = (size_t)memory_size(pool),
 		.access = IBV_ACCESS_LOCAL_WRITE,
 	};
 	ibal_mr_t mr;
@@ -690,16 +743,70 @@ static int register_memory(struct pool *pool)
 	return ibal_mr_keys(mr, &pool->lkey, NULL);
 }
 
+static uint32_t buffer_size_of(const struct ibal_pool_attr *attr)
+{
+	return attr->buffer_size ? attr->buffer_size : DEFAULT_BUFFER_SIZE;
+}
+
+static uint32_t alignment_of(const struct ibal_pool_attr *attr)
+{
+	return max_u32(attr->alignment, CACHE_LINE);
+}
+
 static int check_attr(const struct ibal_pool_attr *attr)
 {
+	const uint64_t size = (uint64_t)buffer_size_of(attr) + attr->header_size;
+
 	if (attr->buffers > IBAL_POOL_MAX_BUFFERS)
 		return ibal_set_error(-EINVAL,
 				      "cannot create a pool of %u buffers: the limit is %u",
 				      attr->buffers, IBAL_POOL_MAX_BUFFERS);
-	if (attr->buffer_size > IBAL_POOL_MAX_BUFFER_SIZE)
+	if (size > IBAL_POOL_MAX_BUFFER_SIZE)
 		return ibal_set_error(-EINVAL,
-				      "cannot create a pool of %u-byte buffers: the limit is %u",
-				      attr->buffer_size, IBAL_POOL_MAX_BUFFER_SIZE);
+				      "cannot create a pool of %ju-byte buffers: the limit is %u",
+				      (uintmax_t)size, IBAL_POOL_MAX_BUFFER_SIZE);
+	if (attr->alignment & (attr->alignment - 1))
+		return ibal_set_error(-EINVAL,
+				      "cannot align a pool's buffers to %u: give a power of two",
+				      attr->alignment);
+	if (!attr->memory && attr->memory_size)
+		return pool_fail_null("ibal_pool_create", "attr->memory");
+	if (!attr->memory && attr->alignment > sysconf(_SC_PAGESIZE))
+		return ibal_set_error(
+			-EINVAL,
+			"cannot align a pool's buffers to %u, which is more than a page: give it memory of your own",
+			attr->alignment);
+	if ((uintptr_t)attr->memory % alignment_of(attr))
+		return ibal_set_error(
+			-EINVAL, "cannot create a pool at %p: its memory must be aligned to %u",
+			attr->memory, alignment_of(attr));
+	return 0;
+}
+
+static int lay_out(struct pool *pool, const struct ibal_pool_attr *attr)
+{
+	const size_t alignment = alignment_of(attr);
+
+	pool->memory = attr->memory;
+	pool->buffer_size = buffer_size_of(attr);
+	pool->header_size = attr->header_size;
+	pool->stride = (pool->buffer_size + alignment - 1) / alignment * alignment;
+	pool->header_stride = round_up_to_line(attr->header_size);
+	pool->buffers = attr->buffers ? attr->buffers : DEFAULT_BUFFERS;
+	if (attr->memory && !attr->buffers) {
+		const size_t fitting = attr->memory_size / (pool->stride + pool->header_stride);
+
+		pool->buffers = max_u32((uint32_t)min_size(fitting, IBAL_POOL_MAX_BUFFERS), 1);
+	}
+	if (attr->memory && attr->memory_size < memory_size(pool))
+		return ibal_set_error(
+			-EINVAL, "cannot create a pool of %u buffers in %zu bytes: they need %ju",
+			pool->buffers, attr->memory_size, (uintmax_t)memory_size(pool));
+	if (pool->buffers < attr->min_posted)
+		return ibal_set_error(
+			-EINVAL,
+			"cannot keep %u receives posted from a pool of %u buffers: have that many, plus those that you hold",
+			attr->min_posted, pool->buffers);
 	return 0;
 }
 
@@ -709,14 +816,14 @@ static int build(struct pool *pool, ibal_pd_t pd, const struct ibal_pool_attr *a
 
 	pool->handle = ibal_obj_handle(pool);
 	pool->pd = pd;
-	pool->buffer_size = attr->buffer_size ? attr->buffer_size : DEFAULT_BUFFER_SIZE;
-	pool->buffers = attr->buffers ? attr->buffers : DEFAULT_BUFFERS;
 	pool->batch = attr->batch;
-	pool->stride = round_up_to_line(pool->buffer_size);
+	pool->min_posted = attr->min_posted;
 	pool->on_dry = attr->on_dry;
 	ibal_task_init(&pool->dry_task, pool, 0, report_dry, pool);
 	ibal_task_init(&pool->retry_task, pool, 0, retry_refill, pool);
-	err = allocate(pool);
+	err = lay_out(pool, attr);
+	if (!err)
+		err = allocate(pool);
 	return err ? err : register_memory(pool);
 }
 

@@ -58,6 +58,14 @@ struct cm_request {
 	struct cm_data data;
 };
 
+/* The read depths of a request, as struct ibal_peer names them. */
+struct cm_depths {
+	uint32_t initiator_depth, responder_resources;
+};
+
+/* Past every device's limit, for a depth that the peer or the driver has not stated. */
+#define CM_DEPTH_UNSAID UINT32_MAX
+
 struct cm_end {
 	/* 0 (orderly), -ECONNREFUSED, -ETIMEDOUT, -EHOSTUNREACH, -ECONNRESET, -ENODEV or -EIO. */
 	int cause;
@@ -70,9 +78,9 @@ struct cm_end {
 struct cm_conn;
 
 /*
- * What a provider tells the layer, from the start of connect or accept to the end of close. The
- * first two only take note and defer the work, so they are safe from any thread under any of the
- * provider's locks. They copy their arguments, and data may be NULL.
+ * What a provider tells the layer, from the start of connect or accept to the end of close. All
+ * but modify_qp only take note and defer the work, so they are safe from any thread under any of
+ * the provider's locks. They copy their arguments, and data may be NULL.
  */
 struct cm_upcalls {
 	/*
@@ -87,6 +95,8 @@ struct cm_upcalls {
 	 * error state. The provider may flush the QP sooner, but only after this call.
 	 */
 	void (*ended)(struct cm_conn *cm, const struct cm_end *end);
+	/* The local address has moved to another port. The connection goes on, if it can. */
+	void (*addr_changed)(struct cm_conn *cm);
 	/* Modifies the QP, from a task and with no lock held. -ENOTCONN once the QP has ended. */
 	int (*modify_qp)(struct cm_conn *cm, const struct ibv_qp_attr *attr, int mask);
 };
@@ -127,8 +137,9 @@ struct cm_provider {
 	int (*listen)(struct cm_port *port, int backlog);
 	/*
 	 * Takes one peer, without waiting for it to speak. -EAGAIN: there is none. -ECONNABORTED:
-	 * that one came to nothing, so call again. -ENODEV: request->device has gone. After any
-	 * other error, such as -EMFILE, the layer leaves the port alone for a while.
+	 * that one came to nothing, so call again. -ENODEV: request->device has gone.
+	 * -EREMCHG: the port's address has moved to another port of a bond. After any other error,
+	 * such as -EMFILE, the layer leaves the port alone for a while.
 	 */
 	int (*take)(struct cm_port *port, struct cm_request *request);
 	/* A forked child that holds the descriptors must not keep the port open. */
@@ -139,6 +150,9 @@ struct cm_provider {
 	 * request is whole, and the layer stops watching its fd. After an error comes drop.
 	 */
 	int (*read_request)(struct cm_request *request);
+	/* For a whole request. adapter is the device that it came by. */
+	struct cm_depths (*read_depths)(const struct cm_request *request,
+					const struct adapter *adapter);
 	/* These two free the request. drop is for one that never became whole. */
 	void (*reject)(struct cm_request *request, const struct cm_data *data);
 	void (*drop)(struct cm_request *request);
@@ -198,6 +212,11 @@ static inline void cm_established(struct cm_conn *cm, const union cm_address *lo
 static inline void cm_ended(struct cm_conn *cm, const struct cm_end *end)
 {
 	cm->upcalls->ended(cm, end);
+}
+
+static inline void cm_addr_changed(struct cm_conn *cm)
+{
+	cm->upcalls->addr_changed(cm);
 }
 
 static inline int cm_modify_qp(struct cm_conn *cm, const struct ibv_qp_attr *attr, int mask)

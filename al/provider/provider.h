@@ -68,6 +68,10 @@ enum adapter_trait {
 	/* On iWARP: which field of RDMA_CM_EVENT_ESTABLISHED, if any, has the QP's read depth. */
 	ADAPTER_ORD_AS_INITIATOR_DEPTH = 1 << 15,
 	ADAPTER_ORD_AS_RESPONDER_RESOURCES = 1 << 16,
+	/* On iWARP, the read depths of RDMA_CM_EVENT_CONNECT_REQUEST are not the peer's. */
+	ADAPTER_NO_REQUEST_DEPTHS = 1 << 17,
+	/* It accepts an MR's iova, and then addresses the memory by its virtual address. */
+	ADAPTER_IGNORES_IOVA = 1 << 18,
 };
 
 struct adapter;
@@ -128,7 +132,7 @@ struct provider {
 	int (*query_device)(struct adapter *adapter, struct ibv_device_attr *attr);
 	int (*query_port)(struct adapter *adapter, uint8_t port, struct ibv_port_attr *attr);
 	/* -ENODATA for an empty place in the table. */
-	int (*query_gid)(struct adapter *adapter, uint8_t port, uint8_t index,
+	int (*query_gid)(struct adapter *adapter, uint8_t port, uint32_t index,
 			 struct ibv_gid_entry *entry);
 	/* Optional, and slow: another port that is active, with its device's name; or 0. */
 	uint8_t (*find_active_port)(struct adapter *adapter, uint8_t other_than,
@@ -136,8 +140,11 @@ struct provider {
 
 	int (*alloc_pd)(struct adapter *adapter, struct ibv_pd **pd);
 	int (*dealloc_pd)(struct ibv_pd *pd);
-	int (*reg_mr)(struct ibv_pd *pd, void *addr, size_t length, unsigned access,
+	int (*reg_mr)(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned access,
 		      struct ibv_mr **mr);
+	/* Optional. */
+	int (*reg_dmabuf_mr)(struct ibv_pd *pd, int fd, uint64_t offset, size_t length,
+			     uint64_t iova, unsigned access, struct ibv_mr **mr);
 	int (*dereg_mr)(struct ibv_mr *mr);
 
 	/*
@@ -149,6 +156,15 @@ struct provider {
 			 void *cq_context, struct ibv_cq **cq);
 	int (*resize_cq)(struct ibv_cq *cq, int size);
 	int (*destroy_cq)(struct ibv_cq *cq);
+	/* Optional. */
+	int (*moderate_cq)(struct ibv_cq *cq, uint16_t count, uint16_t period_us);
+	/*
+	 * For a CQ that the host will create, on a provider whose natives are libibverbs's: fills
+	 * in all but the size, the vector and the context. If domain is not NULL and a thread
+	 * domain can be had, it stores that, and the attributes are those of an unlocked CQ.
+	 */
+	void (*prepare_cq)(struct adapter *adapter, bool notify, struct ibv_cq_init_attr_ex *attr,
+			   struct ibv_td **domain);
 
 	int (*create_srq)(struct ibv_pd *pd, struct ibv_srq_init_attr *attr, struct ibv_srq **srq);
 	int (*arm_srq)(struct ibv_srq *srq, uint32_t limit);

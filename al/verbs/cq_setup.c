@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "al/verbs/cq.h"
+#include "al/verbs/host_native.h"
 #include "al/verbs/shared_queue.h"
 
 #define DEFAULT_SIZE 4096
@@ -193,12 +194,10 @@ static int configure(struct cq *cq, const struct ibal_cq_attr *attr)
 	return err;
 }
 
-static int create_native(struct cq *cq)
+static int create_by_provider(struct cq *cq, int size, bool notify)
 {
 	struct dev *dev = cq->dev;
 	const struct provider *provider = dev_provider(dev);
-	const int size = native_size(dev, cq->size, false);
-	const bool notify = cq->mode != IBAL_CQ_MANUAL;
 	int err = -EOPNOTSUPP;
 
 	if (cq->single_threaded && provider->create_unlocked_cq)
@@ -208,11 +207,21 @@ static int create_native(struct cq *cq)
 	if (err)
 		err = provider->create_cq(&dev->adapter, size, cq->comp_vector, notify, cq,
 					  &cq->native);
+	return ibal__dev_pinned(dev, err, "create a CQ");
+}
+
+static int create_native(struct cq *cq, const struct ibal_cq_attr *attr)
+{
+	const int size = native_size(cq->dev, cq->size, false);
+	const bool notify = cq->mode != IBAL_CQ_MANUAL;
+	const int err = attr->create_native ? ibal__host_create_cq(cq, attr, size, notify)
+					    : create_by_provider(cq, size, notify);
+
 	if (!err) {
 		note_native_size(cq);
 		ibal__cq_start(cq);
 	}
-	return ibal__dev_pinned(dev, err, "create a CQ");
+	return err;
 }
 
 int ibal_cq_create(ibal_dev_t dev, const struct ibal_cq_attr *attr, ibal_cq_t *cq)
@@ -235,7 +244,42 @@ int ibal_cq_create(ibal_dev_t dev, const struct ibal_cq_attr *attr, ibal_cq_t *c
 	err = ibal__cq_init(made);
 	if (!err)
 		err = configure(made, attr);
-	return ibal__child_finish(made, err ? err : create_native(made), &cq->obj);
+	return ibal__child_finish(made, err ? err : create_native(made, attr), &cq->obj);
+}
+
+static int moderate(struct cq *cq, uint16_t count, uint16_t period_us)
+{
+	struct dev *dev = cq->dev;
+	int err = -EOPNOTSUPP;
+
+	if (count > 1 && !period_us)
+		return ibal_set_error(
+			-EINVAL,
+			"cannot moderate %s by a count alone, since the last completions might raise no event: give a period too",
+			ibal_obj_name(cq));
+	if (dev_provider(dev)->moderate_cq)
+		err = dev_provider(dev)->moderate_cq(cq->native, count, period_us);
+	if (err == -EOPNOTSUPP)
+		return ibal_set_error(err, "%s has no CQ moderation: it raises each event at once",
+				      dev_name(dev));
+	if (err == -EINVAL)
+		return ibal_set_error(
+			err,
+			"%s refuses to moderate a CQ by %u completions and %u microseconds: ibv_devinfo -v shows its limits",
+			dev_name(dev), count, period_us);
+	return ibal__dev_result(dev, err, "moderate the CQ");
+}
+
+int ibal_cq_moderate(ibal_cq_t cq, uint16_t count, uint16_t period_us)
+{
+	void *state;
+	int err = ibal_pin_as(cq.obj, &ibal__cq_class, &state);
+
+	if (err)
+		return err;
+	err = moderate(state, count, period_us);
+	ibal_unpin(cq.obj);
+	return err;
 }
 
 static int fill_info(void *state, void *to)

@@ -45,6 +45,16 @@ void ibal__target_remove(struct dev *dev, struct target *target)
 	pthread_mutex_unlock(&dev->lock);
 }
 
+bool ibal__target_exists(struct dev *dev, const void *state)
+{
+	bool exists;
+
+	pthread_mutex_lock(&dev->lock);
+	exists = hash_find(&dev->by_state, (uintptr_t)state) != NULL;
+	pthread_mutex_unlock(&dev->lock);
+	return exists;
+}
+
 static void lose_device(struct adapter *adapter)
 {
 	struct dev *dev = container_of(adapter, struct dev, adapter);
@@ -306,6 +316,7 @@ static int learn_limits(struct dev *dev)
 {
 	int err = dev_provider(dev)->query_device(&dev->adapter, &dev->limits);
 
+	dev->adapter.info.comp_vectors = dev->adapter.context->num_comp_vectors;
 	dev->max_message = MAX_MESSAGE;
 	for (unsigned port = 1; !err && port <= dev->limits.phys_port_cnt; port++) {
 		struct ibv_port_attr attr;

@@ -83,6 +83,8 @@ int ibal__target_add(struct dev *dev, struct target *target, void *state,
 		     void (*raise)(void *state, enum ibv_event_type type));
 /* After the native object has gone. Harmless on a zeroed target. */
 void ibal__target_remove(struct dev *dev, struct target *target);
+/* Whether a native object's context pointer is the state of one of the device's objects. */
+bool ibal__target_exists(struct dev *dev, const void *state);
 
 /* Takes the default for a size of 0, within the device's limit, and refuses one past that limit. */
 int ibal__dev_fit(const struct dev *dev, uint32_t *size, uint32_t fallback, int limit,

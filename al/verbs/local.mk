@@ -4,6 +4,7 @@ lib_sources += al/verbs/cq.c
 lib_sources += al/verbs/cq_setup.c
 lib_sources += al/verbs/dev.c
 lib_sources += al/verbs/event.c
+lib_sources += al/verbs/host_native.c
 lib_sources += al/verbs/keys.c
 lib_sources += al/verbs/mr.c
 lib_sources += al/verbs/object.c

@@ -1,4 +1,6 @@
 /* Memory regions. */
+#include <unistd.h>
+
 #include "al/verbs/keys.h"
 #include "al/verbs/pd.h"
 
@@ -20,6 +22,15 @@ struct mr {
 	struct lock lock; /* keeps the MR in memory until its waking is over */
 	bool waiting;
 	char reason[NAME_SIZE + sizeof("a request of  that names it")];
+};
+
+/* What to register: attr->length bytes at attr->addr, or else of a dma-buf. */
+struct region {
+	const struct ibal_mr_attr *attr;
+	uint64_t iova;
+	uint64_t start; /* the address, or the offset in the dma-buf */
+	bool is_dmabuf;
+	int fd;
 };
 
 static void wake(struct waiter *waiter)
@@ -89,10 +100,8 @@ static const struct ibal_class mr_class = {
 	.dump = dump,
 };
 
-static int check(const struct dev *dev, const struct ibal_mr_attr *attr)
+static int check_access(unsigned access)
 {
-	const unsigned access = attr->access;
-
 	if (access & ~KNOWN_ACCESS)
 		return ibal_set_error(-EINVAL, "cannot register memory: unknown access flags %#x",
 				      access & ~KNOWN_ACCESS);
@@ -101,13 +110,24 @@ static int check(const struct dev *dev, const struct ibal_mr_attr *attr)
 		return ibal_set_error(
 			-EINVAL,
 			"cannot register memory for remote writes or atomics alone: add IBV_ACCESS_LOCAL_WRITE");
+	return 0;
+}
+
+static int check_range(const struct dev *dev, const struct region *region)
+{
+	const struct ibal_mr_attr *attr = region->attr;
+
+	if (region->is_dmabuf && attr->addr)
+		return ibal_set_error(-EINVAL, "cannot register a dma-buf at %p: leave addr NULL",
+				      attr->addr);
 	/* A whole address space, paged on demand, is asked for in just this way. */
-	if ((access & IBV_ACCESS_ON_DEMAND) && !attr->addr && attr->length == SIZE_MAX)
+	if ((attr->access & IBV_ACCESS_ON_DEMAND) && !region->start && attr->length == SIZE_MAX)
 		return 0;
-	if (!attr->addr || !attr->length || attr->length > UINTPTR_MAX - (uintptr_t)attr->addr)
-		return ibal_set_error(-EINVAL,
-				      "cannot register %zu bytes at %p: that is no range of memory",
-				      attr->length, attr->addr);
+	if ((!attr->addr && !region->is_dmabuf) || !attr->length ||
+	    attr->length > UINT64_MAX - region->start)
+		return ibal_set_error(
+			-EINVAL, "cannot register %zu bytes at %#jx: that is no range of memory",
+			attr->length, (uintmax_t)region->start);
 	if (attr->length > dev->limits.max_mr_size)
 		return ibal_set_error(-EINVAL, "cannot register %zu bytes: the limit on %s is %ju",
 				      attr->length, dev_name(dev),
@@ -115,24 +135,76 @@ static int check(const struct dev *dev, const struct ibal_mr_attr *attr)
 	return 0;
 }
 
-static int explain(struct dev *dev, int err, size_t length)
+/* The kernel has the rule about pages, so the soft device gets it too. */
+static int check_iova(const struct region *region)
+{
+	if (region->attr->length - 1 > UINT64_MAX - region->iova)
+		return ibal_set_error(
+			-EINVAL,
+			"cannot register %zu bytes with the iova %#jx: they would pass 2^64",
+			region->attr->length, (uintmax_t)region->iova);
+	if ((region->iova - region->start) % (uint64_t)sysconf(_SC_PAGESIZE))
+		return ibal_set_error(
+			-EINVAL,
+			"cannot register the memory at %#jx with the iova %#jx: both must have the same offset in a page",
+			(uintmax_t)region->start, (uintmax_t)region->iova);
+	return 0;
+}
+
+static int register_memory(struct mr *mr, const struct region *region)
 {
 	char action[sizeof("register ") + sizeof(struct size_text)];
+	const struct ibal_mr_attr *attr = region->attr;
+	struct dev *dev = mr->pd->dev;
+	int err;
 
-	snprintf(action, sizeof(action), "register %s", ibal__size_text(length).text);
+	if (region->iova != region->start && (dev->adapter.traits & ADAPTER_IGNORES_IOVA))
+		return ibal_set_error(
+			-EOPNOTSUPP,
+			"%s ignores an MR's iova: use ibal_mr_create, and the memory's own addresses",
+			dev_name(dev));
+	err = dev_provider(dev)->reg_mr(mr->pd->native, attr->addr, attr->length, region->iova,
+					attr->access, &mr->native);
+	if (!err)
+		return 0;
+	snprintf(action, sizeof(action), "register %s", ibal__size_text(attr->length).text);
 	return ibal__dev_pinned(dev, err, action);
 }
 
-static int register_memory(struct mr *mr, const struct ibal_mr_attr *attr)
+static int register_dmabuf(struct mr *mr, const struct region *region)
 {
 	struct dev *dev = mr->pd->dev;
-	int err = check(dev, attr);
+	int err = -EOPNOTSUPP;
 
+	if (dev_provider(dev)->reg_dmabuf_mr)
+		err = dev_provider(dev)->reg_dmabuf_mr(mr->pd->native, region->fd, region->start,
+						       region->attr->length, region->iova,
+						       region->attr->access, &mr->native);
+	if (err == -EOPNOTSUPP)
+		return ibal_set_error(
+			err,
+			"%s cannot register a dma-buf: that needs Linux 5.12, an adapter whose driver has it, and an exporter that allows it",
+			dev_name(dev));
+	/* Callers take -EBADF to mean a wrong handle. */
+	if (err == -EBADF || err == -EINVAL)
+		return ibal_set_error(
+			-EINVAL,
+			"%s refuses %zu bytes from offset %ju of descriptor %d: it must be a dma-buf that is long enough",
+			dev_name(dev), region->attr->length, (uintmax_t)region->start, region->fd);
+	return ibal__dev_result(dev, err, "register the dma-buf");
+}
+
+static int register_region(struct mr *mr, const struct region *region)
+{
+	int err = check_access(region->attr->access);
+
+	if (!err)
+		err = check_range(mr->pd->dev, region);
+	if (!err)
+		err = check_iova(region);
 	if (err)
 		return err;
-	err = dev_provider(dev)->reg_mr(mr->pd->native, attr->addr, attr->length, attr->access,
-					&mr->native);
-	return err ? explain(dev, err, attr->length) : 0;
+	return region->is_dmabuf ? register_dmabuf(mr, region) : register_memory(mr, region);
 }
 
 static int adopt(struct mr *mr, struct ibv_mr *native)
@@ -146,7 +218,7 @@ static int adopt(struct mr *mr, struct ibv_mr *native)
 	return 0;
 }
 
-static int make(ibal_pd_t pd, const struct ibal_obj_attr *obj, const struct ibal_mr_attr *attr,
+static int make(ibal_pd_t pd, const struct ibal_obj_attr *obj, const struct region *region,
 		struct ibv_mr *adopted, ibal_mr_t *handle)
 {
 	void *state, *parent;
@@ -160,7 +232,7 @@ static int make(ibal_pd_t pd, const struct ibal_obj_attr *obj, const struct ibal
 	mr->waiter.wake = wake;
 	err = ibal__dev_check(mr->pd->dev);
 	if (!err)
-		err = attr ? register_memory(mr, attr) : adopt(mr, adopted);
+		err = region ? register_region(mr, region) : adopt(mr, adopted);
 	if (!err) {
 		mr->length = mr->native->length;
 		mr->lkey = mr->native->lkey;
@@ -173,7 +245,27 @@ int ibal_mr_create(ibal_pd_t pd, const struct ibal_mr_attr *attr, ibal_mr_t *mr)
 {
 	if (!attr || !mr)
 		return ibal__fail_null("ibal_mr_create", attr ? "mr" : "attr");
-	return make(pd, &attr->obj, attr, NULL, mr);
+	return ibal_mr_create_iova(pd, attr, (uintptr_t)attr->addr, mr);
+}
+
+int ibal_mr_create_iova(ibal_pd_t pd, const struct ibal_mr_attr *attr, uint64_t iova, ibal_mr_t *mr)
+{
+	struct region region = { .attr = attr, .iova = iova };
+
+	if (!attr || !mr)
+		return ibal__fail_null("ibal_mr_create_iova", attr ? "mr" : "attr");
+	region.start = (uintptr_t)attr->addr;
+	return make(pd, &attr->obj, &region, NULL, mr);
+}
+
+int ibal_mr_create_dmabuf(ibal_pd_t pd, const struct ibal_mr_attr *attr, int fd, uint64_t offset,
+			  uint64_t iova, ibal_mr_t *mr)
+{
+	const struct region region = { attr, iova, offset, .is_dmabuf = true, .fd = fd };
+
+	if (!attr || !mr)
+		return ibal__fail_null("ibal_mr_create_dmabuf", attr ? "mr" : "attr");
+	return make(pd, &attr->obj, &region, NULL, mr);
 }
 
 int ibal_mr_adopt(ibal_pd_t pd, struct ibv_mr *native, const struct ibal_obj_attr *attr,

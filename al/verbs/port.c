@@ -117,8 +117,7 @@ static int search(const struct port *port, uint32_t first, uint32_t last,
 
 	for (uint32_t i = first; i <= last && (int)i < port->attr.gid_tbl_len; i++) {
 		struct ibv_gid_entry gid;
-		const int err =
-			dev_provider(dev)->query_gid(&dev->adapter, port->number, (uint8_t)i, &gid);
+		const int err = dev_provider(dev)->query_gid(&dev->adapter, port->number, i, &gid);
 		int merit;
 
 		if (err && err != -ENODATA)
@@ -168,4 +167,35 @@ int ibal__port_find_gid(const struct port *port, const struct ibal_path *path,
 		-EADDRNOTAVAIL,
 		"port %u of %s has lost the GID that the QP gave out: swap addresses again",
 		port->number, dev_name(port->dev));
+}
+
+static int query_gid(struct dev *dev, uint8_t port, uint32_t index, struct ibv_gid_entry *entry)
+{
+	struct ibv_port_attr attr;
+	int err = ibal__dev_query_port(dev, port, &attr);
+
+	if (err)
+		return err;
+	if (index >= (uint32_t)attr.gid_tbl_len)
+		return ibal_set_error(-EINVAL,
+				      "port %u of %s has no GID index %u: its gid_tbl_len is %d",
+				      port, dev_name(dev), index, attr.gid_tbl_len);
+	err = dev_provider(dev)->query_gid(&dev->adapter, port, index, entry);
+	if (err == -ENODATA)
+		return ibal_set_error(err, "entry %u in the GID table of port %u of %s is empty",
+				      index, port, dev_name(dev));
+	return ibal__dev_result(dev, err, "read the GID table");
+}
+
+int ibal_dev_query_gid(ibal_dev_t dev, uint8_t port, uint32_t index, struct ibv_gid_entry *entry)
+{
+	void *state;
+	int err = ibal_pin_as(dev.obj, &ibal__dev_class, &state);
+
+	if (err)
+		return err;
+	err = entry ? query_gid(state, port, index, entry)
+		    : ibal__fail_null("ibal_dev_query_gid", "entry");
+	ibal_unpin(dev.obj);
+	return err;
 }

@@ -1,6 +1,7 @@
 /* A QP as an object: creating it, tearing it down, and the calls on its handle. */
 #include "al/verbs/qp.h"
 
+#include "al/verbs/host_native.h"
 #include "al/verbs/post.h"
 
 #define DEFAULT_DEPTH 128
@@ -21,6 +22,17 @@ static void closing(void *state)
 		ibal__qp_closing(qp);
 }
 
+static void return_requests(struct qp *qp, struct queue *queue)
+{
+	if (qp->on_reclaim || queue == &qp->sq) {
+		ibal__cq_reclaim(queue, qp->on_reclaim);
+		return;
+	}
+	/* No handler runs any more, so nothing else reads the queue's context. */
+	queue->context = &qp->supplier;
+	ibal__cq_reclaim(queue, supplier_reclaim);
+}
+
 /* It runs again from the top if the device needs time, or if on_reclaim throws. */
 static int teardown(void *state)
 {
@@ -38,11 +50,13 @@ static int teardown(void *state)
 	if (err)
 		return err;
 	qp->parent_domain = NULL;
+	if (qp->ended_in != QP_INIT && !qp->end_told)
+		ibal__qp_log_end(qp);
 	ibal__target_remove(qp->dev, &qp->target);
 	for (size_t i = 0; i < ARRAY_SIZE(queues); i++) {
 		ibal__cq_flush_all(queues[i]);
 		if (!queues[i]->member.shared)
-			ibal__cq_reclaim(queues[i], qp->on_reclaim);
+			return_requests(qp, queues[i]);
 	}
 	for (size_t i = 0; i < ARRAY_SIZE(queues); i++) {
 		ibal__keys_clear(&queues[i]->poster.keys);
@@ -251,6 +265,7 @@ static int configure(struct qp *qp, const struct ibal_qp_attr *attr)
 
 	qp->on_reclaim = attr->on_reclaim;
 	qp->on_event = attr->on_event;
+	qp->addr_change_events = attr->addr_change_events;
 	if (!err)
 		err = set_sizes(qp, &attr->cap);
 	if (err)
@@ -287,8 +302,28 @@ static struct ibv_qp_cap cap_of(const struct qp *qp)
 	};
 }
 
-static int try_native(struct qp *qp, uint32_t max_inline)
+static int explain_refusal(struct qp *qp, int err)
 {
+	const struct poster *sends = &qp->sq.poster;
+
+	if (err == -EOPNOTSUPP)
+		return ibal_set_error(
+			err,
+			"%s has no reliable connected (RC) QPs, which are the only kind that this library makes",
+			dev_name(qp->dev));
+	if (err == -EINVAL)
+		return ibal_set_error(
+			err,
+			"%s refuses a QP of %u sends, %u SGEs and %u inline bytes: ask for less",
+			dev_name(qp->dev), sends->depth, sends->max_sge, sends->max_inline);
+	return ibal__dev_pinned(qp->dev, err, "create a QP");
+}
+
+/* *declined says that an error is the device's or the hook's, and not the library's own. */
+static int try_native(struct qp *qp, const struct ibal_qp_attr *attr, uint32_t max_inline,
+		      bool *declined)
+{
+	struct ibv_pd *pd = qp->parent_domain ? qp->parent_domain : qp->pd->native;
 	struct ibv_qp_init_attr init = {
 		.qp_context = qp,
 		.send_cq = qp->sq.cq->native,
@@ -300,9 +335,11 @@ static int try_native(struct qp *qp, uint32_t max_inline)
 	qp->sq.poster.max_inline = max_inline;
 	init.cap = cap_of(qp);
 	init.cap.max_send_wr += qp->sq.probe_slots;
-	return dev_provider(qp->dev)->create_qp(
-		&qp->dev->adapter, qp->parent_domain ? qp->parent_domain : qp->pd->native, &init,
-		&qp->native);
+	if (attr->create_native)
+		return ibal__host_create_qp(qp, attr, pd, &init, declined);
+	*declined = true;
+	return explain_refusal(
+		qp, dev_provider(qp->dev)->create_qp(&qp->dev->adapter, pd, &init, &qp->native));
 }
 
 /* In a thread domain the driver takes no lock. If that cannot be had, the driver locks. */
@@ -317,27 +354,19 @@ static void join_thread_domain(struct qp *qp)
 }
 
 /* No device tells its limit on inline data, except by refusing. */
-static int create_native(struct qp *qp, uint32_t max_inline)
+static int create_native(struct qp *qp, const struct ibal_qp_attr *attr)
 {
+	const uint32_t max_inline = attr->cap.max_inline_data;
 	const struct poster *sends = &qp->sq.poster;
+	bool declined;
 	int err;
 
 	join_thread_domain(qp);
-	err = try_native(qp, max_inline ? max_inline : DEFAULT_INLINE);
-	while (err == -EINVAL && !max_inline && sends->max_inline)
-		err = try_native(qp, sends->max_inline - INLINE_STEP);
-	if (err == -EOPNOTSUPP)
-		return ibal_set_error(
-			err,
-			"%s has no reliable connected (RC) QPs, which are the only kind that this library makes",
-			dev_name(qp->dev));
-	if (err == -EINVAL)
-		return ibal_set_error(
-			err,
-			"%s refuses a QP of %u sends, %u SGEs and %u inline bytes: ask for less",
-			dev_name(qp->dev), sends->depth, sends->max_sge, sends->max_inline);
+	err = try_native(qp, attr, max_inline ? max_inline : DEFAULT_INLINE, &declined);
+	while (err == -EINVAL && declined && !max_inline && sends->max_inline)
+		err = try_native(qp, attr, sends->max_inline - INLINE_STEP, &declined);
 	if (err)
-		return ibal__dev_pinned(qp->dev, err, "create a QP");
+		return err;
 	qp->sq.poster.native = qp->rq.poster.native = qp->native;
 	qp->sq.poster.qp_num = qp->rq.poster.qp_num = qp->native->qp_num;
 	ibal__ring_label(&qp->sq.ring, qp->native->qp_num);
@@ -367,7 +396,7 @@ int ibal_qp_create(ibal_pd_t pd, const struct ibal_qp_attr *attr, ibal_qp_t *qp)
 	if (!err)
 		err = set_up_queue(made, &made->rq, WR_ID_RECV);
 	if (!err)
-		err = create_native(made, attr->cap.max_inline_data);
+		err = create_native(made, attr);
 	return ibal__child_finish(made, err, &qp->obj);
 }
 
@@ -428,9 +457,20 @@ int ibal_qp_modify(ibal_qp_t qp, const struct ibv_qp_attr *attr, int mask)
 
 	if (err)
 		return err;
-	err = attr ? ibal__qp_modify(state, attr, mask) : ibal__fail_null("ibal_qp_modify", "attr");
+	const ibal_obj_t pinned ON_EXIT(unpin_on_exit) = qp.obj;
+
+	return attr ? ibal__qp_modify(state, attr, mask)
+		    : ibal__fail_null("ibal_qp_modify", "attr");
+}
+
+void ibal__qp_set_supplier(ibal_qp_t qp, ibal_obj_t handle, supplier_fn *reclaim)
+{
+	void *state;
+
+	if (ibal_pin_as(qp.obj, &ibal__qp_class, &state))
+		return;
+	supplier_set(&((struct qp *)state)->supplier, handle, reclaim);
 	ibal_unpin(qp.obj);
-	return err;
 }
 
 static int fill_info(void *state, void *to)

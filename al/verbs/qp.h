@@ -25,8 +25,9 @@ enum qp_state {
 enum qp_event {
 	QP_EVENT_CONNECTED = 1 << 0,
 	QP_EVENT_VERBS = 1 << 1, /* those in the inbox */
-	QP_EVENT_WRITABLE = 1 << 2,
-	QP_EVENT_DISCONNECTED = 1 << 3,
+	QP_EVENT_ADDR_CHANGE = 1 << 2,
+	QP_EVENT_WRITABLE = 1 << 3,
+	QP_EVENT_DISCONNECTED = 1 << 4,
 };
 
 struct qp_data {
@@ -42,6 +43,11 @@ struct qp_source {
 	bool chosen;
 };
 
+/* For the log: the peer's IP address and port, or its QP number and its GID or LID. */
+struct qp_peer {
+	char text[72];
+};
+
 struct qp {
 	struct queue sq, rq;
 
@@ -53,7 +59,9 @@ struct qp {
 	uint8_t port;
 	struct ibal_path path;
 	ibal_reclaim_fn *on_reclaim;
+	struct supplier supplier;
 	ibal_event_fn *on_event;
+	bool addr_change_events;
 	struct target target;
 	struct ibal_task task;
 	int reap_delay_ms; /* the task's own */
@@ -64,6 +72,7 @@ struct qp {
 	/* Held while the native QP changes state. */
 	pthread_mutex_t control;
 	struct qp_connection *connection;
+	struct qp_peer peer;		 /* empty until the QP leaves INIT */
 	atomic_bool refuses_writes;	 /* it lacks IBV_ACCESS_REMOTE_WRITE */
 	uint64_t looked_at, flushing_ns; /* both 0 until the device has stopped the QP */
 	unsigned stop_failures;
@@ -83,7 +92,7 @@ struct qp {
 
 	_Atomic unsigned events; /* enum qp_event */
 	struct inbox inbox;
-	bool end_told; /* by whoever delivers for the receive CQ */
+	bool end_told; /* by whoever delivers for the receive CQ, or else by the teardown */
 };
 
 static inline struct qp *qp_of(struct queue *queue)
@@ -104,6 +113,8 @@ void ibal__qp_raise(struct qp *qp, enum qp_event event);
 void ibal__qp_pause(struct qp *qp, bool paused);
 /* See struct queue_ops. */
 void ibal__qp_deliver_event(struct queue *queue);
+/* Logs the cause of the end, once that is fixed, and sets end_told. It calls the user. */
+void ibal__qp_log_end(struct qp *qp);
 
 /* qp_state.c */
 
@@ -113,7 +124,7 @@ void ibal__qp_init_state(struct qp *qp);
 void ibal__qp_async_event(void *state, enum ibv_event_type type);
 /* Moves the new native QP to INIT. */
 int ibal__qp_init_native(struct qp *qp);
-/* ibal_qp_modify() and ibal_qp_query(), for a pinned QP. */
+/* ibal_qp_modify(), which may call on_log, and ibal_qp_query(), for a pinned QP. */
 int ibal__qp_modify(struct qp *qp, const struct ibv_qp_attr *attr, int mask);
 int ibal__qp_query(struct qp *qp, struct ibv_qp_attr *attr);
 
@@ -126,6 +137,7 @@ struct qp_link {
 
 /* 0 for a QP that has not been linked, connected or ended, else the error with its text. */
 int ibal__qp_check_fresh(const struct qp *qp);
+/* It may call on_log. */
 int ibal__qp_link(struct qp *qp, const struct qp_link *link);
 
 /* For the closing hook: ends the QP, and hangs up. */

@@ -38,8 +38,9 @@ void ibal__qp_describe(const struct qp *qp, struct qp_description *description);
  * Claims a QP that has never been linked, connected or moved past INIT; else -EISCONN, -ENOTCONN
  * or -ENODEV, with error text. After 0 the caller holds the QP's control mutex, which keeps hang_up
  * away while the handshake starts. It lets go by one of the next two, and calls no user meanwhile.
+ * peer names the other end in the log.
  */
-int ibal__qp_attach(struct qp *qp, struct qp_connection *connection);
+int ibal__qp_attach(struct qp *qp, struct qp_connection *connection, const char *peer);
 /* The handshake has started. Completions are held until IBAL_EVENT_CONNECTED or the end. */
 void ibal__qp_attached(struct qp *qp);
 /* It could not start. The QP is as it was, and neither of the connection's functions is called. */
@@ -51,7 +52,7 @@ struct qp_connection *ibal__qp_connection(struct qp *qp);
 int ibal__qp_modify_native(struct qp *qp, const struct ibv_qp_attr *attr, int mask);
 
 /*
- * These three only take note and defer the work, so they are safe under any lock. They copy up to
+ * These only take note and defer the work, so they are safe under any lock. They copy up to
  * QP_PRIVATE_DATA_MAX bytes of data, which may be NULL.
  */
 
@@ -72,6 +73,7 @@ enum qp_end_source {
 
 struct qp_end {
 	enum qp_end_source source;
+	bool by_destroy; /* with QP_END_USER: not by a disconnect */
 	int status;
 	enum ibv_wc_status wc_status;
 	int reject_reason;
@@ -81,6 +83,7 @@ struct qp_end {
 
 void ibal__qp_end(struct qp *qp, const struct qp_end *end);
 void ibal__qp_connection_closed(struct qp *qp);
+void ibal__qp_addr_changed(struct qp *qp);
 
 /*
  * Ends the QP with status 0 unless it has ended, hangs up, and starts to stop it at once. It takes

@@ -7,6 +7,11 @@ void ibal__qp_raise(struct qp *qp, enum qp_event event)
 	ibal__cq_announce(&qp->rq);
 }
 
+void ibal__qp_addr_changed(struct qp *qp)
+{
+	ibal__qp_raise(qp, QP_EVENT_ADDR_CHANGE);
+}
+
 void ibal__qp_pause(struct qp *qp, bool paused)
 {
 	ibal__cq_pause(&qp->sq, paused);
@@ -28,8 +33,33 @@ static void tell_connected(struct qp *state)
 		.private_data_len = qp->data.length,
 	};
 
-	ibal_log(qp, IBAL_LOG_INFO, "connected");
+	ibal_log(qp, IBAL_LOG_INFO, "connected to %s", qp->peer.text);
 	ibal__event_deliver(qp, qp->on_event, &event);
+}
+
+static void tell_addr_change(struct qp *qp)
+{
+	const struct ibal_event event = { .type = IBAL_EVENT_ADDR_CHANGE, .port = qp->port };
+
+	ibal_log(qp, IBAL_LOG_INFO, "its local address has moved to another port");
+	if (qp->addr_change_events)
+		ibal__event_deliver(qp, qp->on_event, &event);
+}
+
+static const char *cause_text(const struct qp_end *end)
+{
+	if (end->source == QP_END_USER)
+		return end->by_destroy ? "destroyed by this end" : "disconnected by this end";
+	if (end->status == -EIO)
+		return ibv_wc_status_str(end->wc_status);
+	return end->status ? ibal__strerror(end->status) : "disconnected by the peer";
+}
+
+void ibal__qp_log_end(struct qp *qp)
+{
+	qp->end_told = true;
+	ibal_log(qp, IBAL_LOG_INFO, "ended: %s (peer: %s)", cause_text(&qp->end),
+		 qp->peer.text[0] ? qp->peer.text : "unknown");
 }
 
 static void tell_disconnected(struct qp *qp)
@@ -45,12 +75,7 @@ static void tell_disconnected(struct qp *qp)
 		.private_data_len = length,
 	};
 
-	qp->end_told = true;
-	if (event.wc_status)
-		ibal_log(qp, IBAL_LOG_INFO, "ended: %s", ibv_wc_status_str(event.wc_status));
-	else
-		ibal_log(qp, IBAL_LOG_INFO, "ended: %s",
-			 event.status ? ibal__strerror(event.status) : "in good order");
+	ibal__qp_log_end(qp);
 	ibal__event_deliver(qp, qp->on_event, &event);
 }
 
@@ -71,6 +96,10 @@ void ibal__qp_deliver_event(struct queue *queue)
 		if (qp->inbox.count > 1)
 			ibal__qp_raise(qp, QP_EVENT_VERBS);
 		ibal__inbox_deliver(&qp->inbox, 1, qp, qp->on_event);
+		break;
+	case QP_EVENT_ADDR_CHANGE:
+		if (!qp->end_told)
+			tell_addr_change(qp);
 		break;
 	case QP_EVENT_WRITABLE:
 		if (!qp->end_told)

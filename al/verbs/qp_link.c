@@ -178,7 +178,7 @@ int ibal_qp_link(ibal_qp_t qp, const struct ibal_qp_addr *peer)
 
 	if (err)
 		return err;
-	err = peer ? link_to(state, peer) : ibal__fail_null("ibal_qp_link", "peer");
-	ibal_unpin(qp.obj);
-	return err;
+	const ibal_obj_t pinned ON_EXIT(unpin_on_exit) = qp.obj;
+
+	return peer ? link_to(state, peer) : ibal__fail_null("ibal_qp_link", "peer");
 }

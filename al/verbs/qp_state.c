@@ -5,6 +5,7 @@
  * the QP's task and for its teardown alike. No device's signal that a queue has drained can be
  * relied on, so the device gets a bounded time, and nothing here sleeps.
  */
+#include <arpa/inet.h>
 #include <string.h>
 
 #include "al/verbs/post.h"
@@ -132,9 +133,9 @@ static void fail(struct qp *qp, enum ibv_wc_status status)
 	ibal__qp_end(qp, &end);
 }
 
-static void end_by_user(struct qp *qp)
+static void end_by_destroy(struct qp *qp)
 {
-	ibal__qp_end(qp, &(struct qp_end){ .source = QP_END_USER });
+	ibal__qp_end(qp, &(struct qp_end){ .source = QP_END_USER, .by_destroy = true });
 }
 
 /* Data proves that the peer is ready, even if the last message of its handshake was lost. */
@@ -398,7 +399,7 @@ void ibal__qp_disconnect(struct qp *qp)
 	/* A failure that is waiting in a CQ came first. */
 	if (state_of(qp) < QP_ENDING)
 		reap(qp);
-	end_by_user(qp);
+	ibal__qp_end(qp, &(struct qp_end){ .source = QP_END_USER });
 	pthread_mutex_lock(&qp->control);
 	ibal_task_set_timer(&qp->task, advance(qp, QP_ENDED, false));
 	pthread_mutex_unlock(&qp->control);
@@ -406,7 +407,7 @@ void ibal__qp_disconnect(struct qp *qp)
 
 void ibal__qp_closing(struct qp *qp)
 {
-	end_by_user(qp);
+	end_by_destroy(qp);
 	pthread_mutex_lock(&qp->control);
 	advance(qp, QP_STOPPING, true);
 	pthread_mutex_unlock(&qp->control);
@@ -450,7 +451,7 @@ int ibal__qp_destroy_native(struct qp *qp)
 
 	if (!qp->native)
 		return 0;
-	end_by_user(qp);
+	end_by_destroy(qp);
 	pthread_mutex_lock(&qp->control);
 	was_stopped = qp->looked_at != 0;
 	delay_ms = advance(qp, QP_DESTROYING, true);
@@ -595,6 +596,24 @@ static int leave_init(struct qp *qp, enum qp_state to)
 	return err || lock_and_move(qp, to) ? err : ibal__qp_check_fresh(qp);
 }
 
+/* Under the control mutex, once the native QP has taken these attributes for RTR. */
+static void name_peer(struct qp *qp, const struct ibv_qp_attr *rtr)
+{
+	char gid[INET6_ADDRSTRLEN];
+
+	if (rtr->ah_attr.is_global)
+		snprintf(qp->peer.text, sizeof(qp->peer.text), "QP %u at GID %s", rtr->dest_qp_num,
+			 inet_ntop(AF_INET6, &rtr->ah_attr.grh.dgid, gid, sizeof(gid)));
+	else
+		snprintf(qp->peer.text, sizeof(qp->peer.text), "QP %u at LID %u", rtr->dest_qp_num,
+			 rtr->ah_attr.dlid);
+}
+
+static void log_link(const struct qp *qp)
+{
+	ibal_log(qp, IBAL_LOG_INFO, "linked to %s", qp->peer.text);
+}
+
 static int link_native(struct qp *qp, const struct qp_link *link)
 {
 	int err = leave_init(qp, QP_RTR);
@@ -606,6 +625,7 @@ static int link_native(struct qp *qp, const struct qp_link *link)
 		lock_and_move(qp, QP_INIT);
 		return ibal__dev_result(qp->dev, err, "find a path to the peer");
 	}
+	name_peer(qp, &link->rtr);
 	err = modify_native(qp, &link->rts, link->rts_mask);
 	/* The native has no way back from RTR. */
 	if (err)
@@ -622,10 +642,12 @@ int ibal__qp_link(struct qp *qp, const struct qp_link *link)
 	pthread_mutex_lock(&qp->control);
 	err = link_native(qp, link);
 	pthread_mutex_unlock(&qp->control);
+	if (!err)
+		log_link(qp);
 	return err;
 }
 
-static int modify_for_user(struct qp *qp, const struct ibv_qp_attr *attr, int mask)
+static int modify_for_user(struct qp *qp, const struct ibv_qp_attr *attr, int mask, bool *linked)
 {
 	/* On iWARP, rdma_init_qp_attr() gives RTS with an empty mask. */
 	const bool moves =
@@ -649,6 +671,9 @@ static int modify_for_user(struct qp *qp, const struct ibv_qp_attr *attr, int ma
 			err,
 			"%s refuses to modify %s with the mask %#x: see ibv_modify_qp(3) for what each step needs",
 			dev_name(qp->dev), ibal_obj_name(qp), (unsigned)mask);
+	*linked = !err && left_init && (mask & IBV_QP_AV) && (mask & IBV_QP_DEST_QPN);
+	if (*linked)
+		name_peer(qp, attr);
 	/* Nothing is known of a peer that the user has chosen by hand. */
 	if (!err && to_rts)
 		lock_and_enable_sends(qp, false);
@@ -657,6 +682,7 @@ static int modify_for_user(struct qp *qp, const struct ibv_qp_attr *attr, int ma
 
 int ibal__qp_modify(struct qp *qp, const struct ibv_qp_attr *attr, int mask)
 {
+	bool linked = false;
 	int err;
 
 	if (mask & IBV_QP_CAP)
@@ -671,8 +697,10 @@ int ibal__qp_modify(struct qp *qp, const struct ibv_qp_attr *attr, int mask)
 		return 0;
 	}
 	pthread_mutex_lock(&qp->control);
-	err = modify_for_user(qp, attr, mask);
+	err = modify_for_user(qp, attr, mask, &linked);
 	pthread_mutex_unlock(&qp->control);
+	if (linked)
+		log_link(qp);
 	return err;
 }
 
@@ -694,7 +722,7 @@ void ibal__qp_describe(const struct qp *qp, struct qp_description *description)
 	*description = (struct qp_description){ qp->dev, qp->native, qp->port, qp->path };
 }
 
-int ibal__qp_attach(struct qp *qp, struct qp_connection *connection)
+int ibal__qp_attach(struct qp *qp, struct qp_connection *connection, const char *peer)
 {
 	int err;
 
@@ -705,6 +733,7 @@ int ibal__qp_attach(struct qp *qp, struct qp_connection *connection)
 		return err;
 	}
 	qp->connection = connection;
+	snprintf(qp->peer.text, sizeof(qp->peer.text), "%s", peer);
 	ibal__qp_pause(qp, true);
 	return 0;
 }
@@ -718,6 +747,7 @@ void ibal__qp_detach(struct qp *qp)
 {
 	lock_and_move(qp, QP_INIT);
 	qp->connection = NULL;
+	qp->peer.text[0] = '\0';
 	ibal__qp_pause(qp, false);
 	pthread_mutex_unlock(&qp->control);
 }

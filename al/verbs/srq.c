@@ -5,6 +5,29 @@
 #define DEFAULT_DEPTH 1024
 #define RECLAIMS_PER_RUN 16
 
+/* ibal__shared_reclaim() passes on the user's context, and not ours. */
+static _Thread_local struct supplier *current_supplier;
+
+static void pass_to_supplier(const struct ibv_wc *wc, int count, void *context)
+{
+	(void)context;
+	supplier_reclaim(wc, count, current_supplier);
+}
+
+static void restore_supplier(struct supplier *const *outer)
+{
+	current_supplier = *outer;
+}
+
+static bool reclaim_batch(struct srq *srq)
+{
+	struct supplier *const outer ON_EXIT(restore_supplier) = current_supplier;
+
+	current_supplier = &srq->supplier;
+	return ibal__shared_reclaim(&srq->shared,
+				    srq->on_reclaim ? srq->on_reclaim : pass_to_supplier);
+}
+
 static void run(void *arg, unsigned reasons)
 {
 	static const struct ibal_event writable = { .type = IBAL_EVENT_WRITABLE };
@@ -14,8 +37,7 @@ static void run(void *arg, unsigned reasons)
 	if (reasons & IBAL_TASK_TIMER)
 		ibal__shared_find_lost(&srq->shared);
 	/* Once it is closing, the rest must wait until on_closing has run. */
-	while (left && gate_is_open(ibal_obj_handle(srq)) &&
-	       ibal__shared_reclaim(&srq->shared, srq->on_reclaim))
+	while (left && gate_is_open(ibal_obj_handle(srq)) && reclaim_batch(srq))
 		left--;
 	if (!left)
 		ibal_task_defer(&srq->task);
@@ -51,7 +73,7 @@ static int teardown(void *state)
 	if (!srq->shared.poster.native)
 		return 0;
 	ibal__shared_flush_all(&srq->shared);
-	while (ibal__shared_reclaim(&srq->shared, srq->on_reclaim))
+	while (reclaim_batch(srq))
 		;
 	ibal__keys_clear(&srq->shared.poster.keys);
 	return 0;
@@ -210,6 +232,16 @@ int ibal_srq_arm(ibal_srq_t srq, uint32_t limit)
 	err = arm(state, limit);
 	ibal_unpin(srq.obj);
 	return err;
+}
+
+void ibal__srq_set_supplier(ibal_srq_t srq, ibal_obj_t handle, supplier_fn *reclaim)
+{
+	void *state;
+
+	if (ibal_pin_as(srq.obj, &ibal__srq_class, &state))
+		return;
+	supplier_set(&((struct srq *)state)->supplier, handle, reclaim);
+	ibal_unpin(srq.obj);
 }
 
 static int fill_info(void *state, void *to)

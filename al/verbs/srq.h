@@ -4,6 +4,7 @@
 
 #include "al/verbs/pd.h"
 #include "al/verbs/shared_queue.h"
+#include "al/verbs/supplier.h"
 
 struct srq {
 	struct shared_queue shared;
@@ -13,6 +14,7 @@ struct srq {
 	struct inbox inbox;
 	struct ibal_task task;
 	ibal_reclaim_fn *on_reclaim;
+	struct supplier supplier;
 	ibal_event_fn *on_event;
 };
 

@@ -47,6 +47,12 @@ struct ibal_peer {
 	uint8_t port;
 	const void *private_data; /* lasts for the callback, and may be padded */
 	size_t private_data_len;
+	/*
+	 * The reads that the peer will serve at once, and that it will issue, within the device's
+	 * limits. As in rdma_cm, each is named for the field of the accepting QP's path that it
+	 * suits.
+	 */
+	uint8_t initiator_depth, responder_resources;
 };
 
 struct ibal_listener_attr {
@@ -59,7 +65,8 @@ struct ibal_listener_attr {
 	 * it. One listener's calls never overlap.
 	 */
 	void (*on_request)(ibal_connreq_t request, const struct ibal_peer *peer, void *context);
-	int timeout_ms; /* for answering a request; 0: 10 s; negative: no limit */
+	int timeout_ms;		 /* for answering a request; 0: 10 s; negative: no limit */
+	ibal_event_fn *on_event; /* IBAL_EVENT_ADDR_CHANGE; it never overlaps on_request */
 };
 
 /* parent: one device, or the instance for every device that it has open. */

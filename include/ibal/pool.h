@@ -1,7 +1,8 @@
 /*
  * Receive pools. A pool owns registered buffers and keeps one QP or SRQ stocked with them. Show it
  * every receive that comes back: from on_completion or a poll with ibal_pool_take(), and from
- * on_reclaim with ibal_pool_reclaim(). Include this header outside extern "C".
+ * on_reclaim, if the queue has one, with ibal_pool_reclaim(). Include this header outside
+ * extern "C".
  *
  * A pool is made from a PD and outlives its queue. Once destroyed, it waits for the buffers that
  * you hold and, as an MR does, for those that are posted. Make it the queue's owner to destroy both
@@ -28,8 +29,14 @@ struct ibal_pool_attr {
 	uint32_t buffer_size;	  /* 0: 4,096 */
 	uint32_t buffers;	  /* the queue's depth, plus as many as you may hold; 0: 256 */
 	uint32_t batch; /* refill when the queue has this much room; 0: a quarter, at most 16 */
-	/* From the dispatcher, after the queue was left with no buffer. A release restocks it. */
+	/* From the dispatcher, after the queue was left empty, or with fewer than min_posted. */
 	void (*on_dry)(ibal_pool_t pool, void *context);
+	uint32_t min_posted;  /* receives that stay posted while you hold no more than the rest */
+	uint32_t header_size; /* of a separate header, which gets the first bytes of each message */
+	uint32_t alignment;   /* of each buffer's data: a power of two; less than 64 is 64 */
+	/* Yours, until on_destroyed; NULL: the pool's own. With it, 0 buffers is as many as fit. */
+	void *memory;
+	size_t memory_size;
 };
 
 IBAL_MUST_CHECK int ibal_pool_create(ibal_pd_t pd, const struct ibal_pool_attr *attr,
@@ -45,9 +52,10 @@ IBAL_MUST_CHECK int ibal_pool_attach_srq(ibal_pool_t pool, ibal_srq_t srq);
 
 struct ibal_buffer {
 	uint64_t id;	 /* the completion's wr_id; each use of a buffer has a new one */
-	void *data;	 /* buffer_size bytes, aligned to 64 */
-	uint32_t length; /* of the message in it; 0 after an RDMA write with immediate data */
+	void *data;	 /* buffer_size bytes */
+	uint32_t length; /* of the message, with its header; 0 after an RDMA write with immediate */
 	uint32_t lkey;	 /* to send from it, on any QP of the PD */
+	void *header;	 /* header_size bytes, aligned to 64, under the same lkey; or NULL */
 };
 
 /*
@@ -81,7 +89,7 @@ struct ibal_pool_counters {
 	uint64_t refills; /* posts that carried them */
 	uint64_t refused; /* posts that a working queue refused; the pool tries again by itself */
 	uint64_t taken;	  /* buffers given to you */
-	uint64_t dry;	  /* times that the queue was left with no buffer */
+	uint64_t dry;	  /* times that the queue was left empty, or below min_posted */
 };
 IBAL_MUST_CHECK int ibal_pool_get_counters(ibal_pool_t pool, struct ibal_pool_counters *counters);
 

@@ -30,6 +30,7 @@ enum ibal_event_type {
 	IBAL_EVENT_WRITABLE,	 /* room again after -EAGAIN */
 	IBAL_EVENT_DEVICE_LOST,	 /* once, on the device */
 	IBAL_EVENT_VERBS,	 /* any other asynchronous event: see .verbs */
+	IBAL_EVENT_ADDR_CHANGE,	 /* a bond has failed over; for listeners, and QPs that ask */
 };
 
 struct ibal_event {
@@ -66,6 +67,8 @@ struct ibal_dev_info {
 	uint64_t guid; /* in host byte order */
 	enum ibv_transport_type transport;
 	unsigned features; /* enum ibal_dev_feature; a listing has only _LINK and _SOFT */
+	int comp_vectors;  /* completion vectors for CQs; 0 in a listing */
+	int numa_node;	   /* -1: unknown */
 };
 
 /* Stores up to room devices, the soft one last, and returns how many there are. */
@@ -91,6 +94,9 @@ int ibal_dev_feed_event(ibal_dev_t dev, const struct ibv_async_event *event);
 IBAL_MUST_CHECK int ibal_dev_get_info(ibal_dev_t dev, struct ibal_dev_info *info);
 IBAL_MUST_CHECK int ibal_dev_query(ibal_dev_t dev, struct ibv_device_attr *attr);
 IBAL_MUST_CHECK int ibal_dev_query_port(ibal_dev_t dev, uint8_t port, struct ibv_port_attr *attr);
+/* index is below the port's gid_tbl_len. -ENODATA: that entry of the table is empty. */
+IBAL_MUST_CHECK int ibal_dev_query_gid(ibal_dev_t dev, uint8_t port, uint32_t index,
+				       struct ibv_gid_entry *entry);
 
 /* ---- Protection domains and memory regions ---- */
 
@@ -111,6 +117,12 @@ struct ibal_mr_attr {
  * the memory until on_destroyed.
  */
 IBAL_MUST_CHECK int ibal_mr_create(ibal_pd_t pd, const struct ibal_mr_attr *attr, ibal_mr_t *mr);
+/* Work requests, local and remote, address the first byte as iova. */
+IBAL_MUST_CHECK int ibal_mr_create_iova(ibal_pd_t pd, const struct ibal_mr_attr *attr,
+					uint64_t iova, ibal_mr_t *mr);
+/* Registers attr->length bytes of a dma-buf, from offset. attr->addr must be NULL. */
+IBAL_MUST_CHECK int ibal_mr_create_dmabuf(ibal_pd_t pd, const struct ibal_mr_attr *attr, int fd,
+					  uint64_t offset, uint64_t iova, ibal_mr_t *mr);
 IBAL_MUST_CHECK int ibal_mr_adopt(ibal_pd_t pd, struct ibv_mr *native,
 				  const struct ibal_obj_attr *attr, ibal_mr_t *mr);
 /* Either pointer may be NULL. */
@@ -135,6 +147,9 @@ struct ibal_cq_attr {
 	ibal_event_fn *on_event;
 	/* You promise that one thread at a time processes the CQ and posts to its QPs. */
 	bool single_threaded;
+	/* Creates the native CQ from attr, for the library to own. NULL and errno on failure. */
+	struct ibv_cq_ex *(*create_native)(struct ibv_context *device,
+					   struct ibv_cq_init_attr_ex *attr, void *context);
 };
 
 IBAL_MUST_CHECK int ibal_cq_create(ibal_dev_t dev, const struct ibal_cq_attr *attr, ibal_cq_t *cq);
@@ -150,6 +165,8 @@ IBAL_MUST_CHECK int ibal_cq_poll(ibal_cq_t cq, int count, struct ibv_wc *wc);
  * so does an unsolicited message.
  */
 IBAL_MUST_CHECK int ibal_cq_arm(ibal_cq_t cq, bool solicited_only);
+/* Delays each completion event until count completions or period_us. Zeros turn that off. */
+IBAL_MUST_CHECK int ibal_cq_moderate(ibal_cq_t cq, uint16_t count, uint16_t period_us);
 
 struct ibal_cq_info {
 	ibal_dev_t dev;
@@ -232,6 +249,10 @@ struct ibal_qp_attr {
 	ibal_event_fn *on_event; /* runs as one of the receive CQ's handlers */
 	/* Under selective_signaling, the library signals every Nth send; 0: the last of a post. */
 	uint32_t signal_every;
+	/* Creates the native QP from attr, for the library to own. NULL and errno on failure. */
+	struct ibv_qp *(*create_native)(struct ibv_context *device,
+					struct ibv_qp_init_attr_ex *attr, void *context);
+	bool addr_change_events; /* on_event also gets IBAL_EVENT_ADDR_CHANGE */
 };
 
 /* A new QP is in INIT, and accepts receives. */

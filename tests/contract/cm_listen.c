@@ -69,6 +69,26 @@ TEST(a_destroyed_listener_refuses_peers_and_frees_its_port)
 	rig_close(rig);
 }
 
+TEST(a_new_listener_reuses_the_address_while_old_connections_live_or_have_just_closed)
+{
+	struct rig *rig = rig_open(NULL);
+	struct host *host = host_open(rig, NULL);
+	const struct ibal_listener_attr same = { .address = &host->address.any };
+	const struct pair living = connect_to(rig, host), closed = connect_to(rig, host);
+
+	/* On iWARP, whoever closes first keeps the port in TIME-WAIT. */
+	rig_destroy(&closed.b->watch);
+	await_end(closed.a);
+	rig_destroy(&closed.a->watch);
+	require_ok(ibal_destroy(host->listener.obj));
+	while (!host->watch.closing)
+		rig_step();
+	connect_to(rig, host_open(rig, &same));
+	rig_exchange(living.a, living.b);
+	require_fails(try_to_listen(rig->dev.obj, same.address, 0), EADDRINUSE);
+	rig_close(rig);
+}
+
 static void connect_through_wildcard(struct rig *rig, ibal_obj_t parent, const char *text,
 				     union address own)
 {

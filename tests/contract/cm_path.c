@@ -54,6 +54,26 @@ TEST(read_depths_are_clamped_to_the_peers_offer)
 	rig_close(rig);
 }
 
+TEST(a_request_tells_the_read_depths_that_suit_the_accepting_qp)
+{
+	const struct ibal_path path = { IBAL_PATH_INITIATOR_DEPTH | IBAL_PATH_RESPONDER_RESOURCES,
+					.initiator_depth = 8, .responder_resources = 2 };
+	struct rig *rig = rig_open(NULL);
+	struct host *host = host_open(rig, NULL);
+	struct end *caller = rig_qp(rig, &(struct ibal_qp_attr){ .path = path });
+	/* The first revision of MPA has no read depths. */
+	const bool stated = !strstr(rig_device_name(), "mpa=1");
+	struct ibal_peer later;
+
+	require_ok(ibal_qp_connect(caller->qp, &host->address.any, NULL));
+	require_ok(ibal_connreq_get_peer(await_request(host, 0), &later, NULL, 0));
+	require_eq(host->peer.initiator_depth, stated ? 2 : rig->limits.max_qp_init_rd_atom);
+	require_eq(host->peer.responder_resources, stated ? 8 : rig->limits.max_qp_rd_atom);
+	require_eq(later.initiator_depth, host->peer.initiator_depth);
+	require_eq(later.responder_resources, host->peer.responder_resources);
+	rig_close(rig);
+}
+
 TEST(a_connected_qp_has_its_own_path_and_not_the_peers)
 {
 	const struct ibal_path own = {

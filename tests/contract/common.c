@@ -153,3 +153,14 @@ int most_retries(const struct rig *rig)
 
 	return rig->limits.vendor_id == rxe ? 6 : 7;
 }
+
+unsigned count_logged(struct rig *rig, const char *part)
+{
+	char *log = rig_log(rig);
+	unsigned count = 0;
+
+	for (const char *at = log; (at = strstr(at, part)); at++)
+		count++;
+	free(log);
+	return count;
+}

@@ -38,6 +38,8 @@ struct ibal_cq_info cq_info(const struct queue *queue);
 struct ibal_qp_info qp_info(const struct end *end);
 /* What a retry_count of 7 becomes: on rxe, where 7 has no limit, 6. */
 int most_retries(const struct rig *rig);
+/* How many times the log has this text. */
+unsigned count_logged(struct rig *rig, const char *part);
 /* How many objects the instance holds. */
 uint64_t population(const struct rig *rig);
 

@@ -327,3 +327,19 @@ TEST(two_cqs_whose_events_are_read_in_one_pass_can_both_be_destroyed)
 	require_eq(ends[0]->recvs.reclaimed + ends[1]->recvs.reclaimed, 1);
 	rig_close(rig);
 }
+
+TEST(a_moderated_cq_still_delivers_fewer_completions_than_its_count)
+{
+	struct rig *rig = rig_open(NULL);
+	struct pair pair = rig_pair(rig, NULL);
+	int err;
+
+	require_fails(ibal_cq_moderate(rig->queue->cq, 16, 0), EINVAL);
+	err = ibal_cq_moderate(rig->queue->cq, 16, 100);
+	if (err == -EOPNOTSUPP)
+		require_contains(ibal_last_error(), "has no CQ moderation");
+	else
+		require_ok(err);
+	rig_exchange(pair.a, pair.b);
+	rig_close(rig);
+}

@@ -20,6 +20,7 @@ TEST(the_listing_has_this_device_and_ends_with_the_soft_one)
 			continue;
 		found++;
 		require_eq(list[i].guid, rig->info.guid);
+		require_eq(list[i].numa_node, rig->info.numa_node);
 		require_eq(list[i].features, rig->info.features & (IBAL_DEV_LINK | IBAL_DEV_SOFT));
 	}
 	require_eq(found, 1);
@@ -166,4 +167,48 @@ TEST(each_opening_has_a_context_of_its_own)
 	rig_exchange(b, a);
 	rig_close(one);
 	rig_close(two);
+}
+
+TEST(the_gid_table_can_be_read_entry_by_entry)
+{
+	struct rig *rig = rig_open(NULL);
+	struct ibv_port_attr port;
+	struct ibv_gid_entry entry;
+	unsigned filled = 0;
+
+	require_ok(ibal_dev_query_port(rig->dev, 1, &port));
+	for (uint32_t i = 0; i < (uint32_t)port.gid_tbl_len; i++) {
+		const int err = ibal_dev_query_gid(rig->dev, 1, i, &entry);
+
+		if (err == -ENODATA) {
+			require_contains(ibal_last_error(), "is empty");
+			continue;
+		}
+		require_ok(err);
+		require_eq(entry.gid_index, i);
+		require_eq(entry.port_num, 1);
+		require(!is_zero(entry.gid.raw, sizeof(entry.gid.raw)));
+		filled++;
+	}
+	require_gt(filled, 0);
+	require_fails(ibal_dev_query_gid(rig->dev, 1, (uint32_t)port.gid_tbl_len, &entry), EINVAL);
+	require_fails(ibal_dev_query_gid(rig->dev, 1, UINT32_MAX, &entry), EINVAL);
+	require_fails(ibal_dev_query_gid(rig->dev, 0, 0, &entry), EINVAL);
+	require_fails(ibal_dev_query_gid(rig->dev, 1, 0, NULL), EINVAL);
+	rig_close(rig);
+}
+
+TEST(a_cq_can_use_each_completion_vector_that_the_device_reports)
+{
+	struct rig *rig = rig_open(NULL);
+	const struct ibal_cq_attr past = { .comp_vector = rig->info.comp_vectors };
+	const struct ibal_cq_attr last = { .comp_vector = past.comp_vector - 1 };
+	ibal_cq_t cq;
+
+	require_ge(rig->info.comp_vectors, 1);
+	require_eq(cq_info(rig_cq(rig, &last)).comp_vector, last.comp_vector);
+	require_fails(ibal_cq_create(rig->dev, &past, &cq), EINVAL);
+	if (rig->info.features & IBAL_DEV_SOFT)
+		require_eq(rig->info.numa_node, -1);
+	rig_close(rig);
 }

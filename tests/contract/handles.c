@@ -17,12 +17,14 @@ static void dev_calls_give(ibal_dev_t dev, int error)
 	struct ibv_device_attr limits;
 	struct ibal_dev_info info;
 	struct ibv_port_attr port;
+	struct ibv_gid_entry gid;
 	ibal_pd_t pd;
 	ibal_cq_t cq;
 
 	require_fails(ibal_dev_get_info(dev, &info), error);
 	require_fails(ibal_dev_query(dev, &limits), error);
 	require_fails(ibal_dev_query_port(dev, 1, &port), error);
+	require_fails(ibal_dev_query_gid(dev, 1, 0, &gid), error);
 	require_fails(ibal_dev_feed_event(dev, &event), error);
 	require_fails(ibal_pd_create(dev, NULL, &pd), error);
 	require_fails(ibal_cq_create(dev, NULL, &cq), error);
@@ -39,6 +41,8 @@ static void pd_calls_give(struct rig *rig, ibal_pd_t pd, int error)
 
 	require_fails(ibal_pd_get_dev(pd, &dev), error);
 	require_fails(ibal_mr_create(pd, &mr_attr, &mr), error);
+	require_fails(ibal_mr_create_iova(pd, &mr_attr, 0, &mr), error);
+	require_fails(ibal_mr_create_dmabuf(pd, &mr_attr, -1, 0, 0, &mr), error);
 	require_fails(ibal_srq_create(pd, NULL, &srq), error);
 	require_fails(ibal_qp_create(pd, &qp_attr, &qp), error);
 }
@@ -54,6 +58,7 @@ static void cq_calls_give(struct rig *rig, ibal_cq_t cq, int error)
 	require_fails(ibal_cq_process(cq, 1), error);
 	require_fails(ibal_cq_poll(cq, 1, &wc), error);
 	require_fails(ibal_cq_arm(cq, false), error);
+	require_fails(ibal_cq_moderate(cq, 0, 0), error);
 	require_fails(ibal_cq_get_info(cq, &info), error);
 	require_fails(ibal_cq_get_counters(cq, &counters), error);
 	if (cq.obj)

@@ -136,6 +136,23 @@ a_program_that_never_connects_needs_no_librdmacm() {
 	[ "$("$tmp/main")" = exchanged ]
 }
 
+a_target_gets_a_command_and_its_aligned_data_in_memory_of_its_own() {
+	local line
+
+	"${cc[@]}" -o "$tmp/capsules" "$srcdir/examples/capsules.c" "${flags[@]}"
+	IBAL_DEVICE=soft "$tmp/capsules" >"$tmp/out"
+	for line in 'NUMA node -1' 'GID 0: fd' 'has no CQ moderation' 'serves 4 reads' \
+		'write "block zero" from offset 0' '"target": connected to 127.0.0.1:' \
+		'ended: destroyed by this end (peer: 127.0.0.1:'; do
+		grep -qF "$line" "$tmp/out" || fail "no \"$line\" in: $(<"$tmp/out")"
+	done
+}
+
+a_qp_made_by_mlx5dv_receives_into_a_dmabuf() {
+	"${cc[@]}" -o "$tmp/gpu" "$srcdir/examples/gpu_memory.c" "${flags[@]}" -lmlx5 -libverbs
+	[ "$("$srcdir/tests/mlx5/run" "$tmp/gpu")" = "hello, GPU" ]
+}
+
 every_header_is_installed() {
 	diff -r "$srcdir/include/ibal" "$(pkg-config --variable=includedir ibal)/ibal"
 }
@@ -156,4 +173,6 @@ run_tests make_builds_a_program_through_pkg_config \
 	a_c_program_needs_no_unwinder a_plugin_is_used_on_several_threads_and_unloaded \
 	two_plugins_each_have_their_own_copy all_of_it_links_beside_all_of_libosmcomp \
 	the_core_needs_no_libibverbs a_program_that_never_connects_needs_no_librdmacm \
+	a_target_gets_a_command_and_its_aligned_data_in_memory_of_its_own \
+	a_qp_made_by_mlx5dv_receives_into_a_dmabuf \
 	every_header_is_installed uninstall_leaves_no_file

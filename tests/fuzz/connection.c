@@ -83,7 +83,9 @@ static const struct cm_upcalls upcalls = { .established = established, .ended = 
 static void register_region(struct ibv_pd *pd, enum region region, size_t size, unsigned access)
 {
 	bare->dev->freed_key = region_key(region);
-	require_eq(soft->reg_mr(pd, region_bytes[region], size, access, &mrs[region]), 0);
+	require_eq(soft->reg_mr(pd, region_bytes[region], size, (uintptr_t)region_bytes[region],
+				access, &mrs[region]),
+		   0);
 	require_eq(mrs[region]->rkey, region_key(region));
 }
 

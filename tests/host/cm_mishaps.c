@@ -8,6 +8,7 @@
 #include "tests/contract/common.h"
 
 #define CXGB4 0x1425
+#define IRDMA 0x8086
 
 __typeof__(ibv_query_device) __real_ibv_query_device, __wrap_ibv_query_device;
 __typeof__(ibv_modify_qp) __real_ibv_modify_qp, __wrap_ibv_modify_qp;
@@ -370,5 +371,25 @@ TEST(a_change_of_credentials_is_named_as_the_cause_and_teardown_still_finishes)
 	while (!has_logged(rig, "will keep trying: permission denied; if the process has changed"))
 		rig_step();
 	require(has_logged(rig, "rdma_get_cm_event: permission denied; if the process has"));
+	rig_close(rig);
+}
+
+TEST(on_iwarp_irdma_tells_no_read_depths_so_a_request_has_the_devices_limits)
+{
+	const struct ibal_path path = { IBAL_PATH_INITIATOR_DEPTH | IBAL_PATH_RESPONDER_RESOURCES,
+					.initiator_depth = 8, .responder_resources = 2 };
+	struct host *host;
+	struct end *caller;
+	struct rig *rig;
+
+	vendor_id = IRDMA;
+	rig = open_iwarp();
+	host = host_open(rig, NULL);
+	caller = rig_qp(rig, &(struct ibal_qp_attr){ .path = path });
+	require_ok(ibal_qp_connect(caller->qp, &host->address.any, NULL));
+	require_ok(ibal_connreq_reject(await_request(host, 0), NULL));
+	require_eq(host->peer.initiator_depth, rig->limits.max_qp_init_rd_atom);
+	require_eq(host->peer.responder_resources, rig->limits.max_qp_rd_atom);
+	await_end(caller);
 	rig_close(rig);
 }

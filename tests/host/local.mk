@@ -32,7 +32,7 @@ tests_host_sigpipe_LDFLAGS = -Wl,--wrap=ibv_modify_qp,--wrap=ibv_destroy_qp,--wr
 	-Wl,--wrap=rdma_reject,--wrap=rdma_disconnect,--wrap=rdma_destroy_id
 
 tests_host_cm_mishaps_SOURCES = tests/contract/cm_rig.c tests/contract/common.c
-tests_host_cm_mishaps_SOURCES += tests/host/cm_mishaps.c
+tests_host_cm_mishaps_SOURCES += tests/host/cm_mishaps.c tests/host/failover.c
 tests_host_cm_mishaps_LDADD = $(support_archive) libibal.a $(test_libs)
 tests_host_cm_mishaps_LDFLAGS = -Wl,--wrap=ibv_query_device,--wrap=ibv_modify_qp \
 	-Wl,--wrap=ibv_destroy_qp,--wrap=rdma_establish,--wrap=rdma_disconnect \

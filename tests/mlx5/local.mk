@@ -24,9 +24,10 @@ endif
 
 tests_mlx5_mlx5_SOURCES = tests/contract/common.c tests/host/lost.c
 tests_mlx5_mlx5_SOURCES += tests/mlx5/atomics.c
+tests_mlx5_mlx5_SOURCES += tests/mlx5/features.c
 tests_mlx5_mlx5_SOURCES += tests/mlx5/fidelity.c
 tests_mlx5_mlx5_SOURCES += tests/mlx5/invalidation.c
 tests_mlx5_mlx5_SOURCES += tests/mlx5/removal.c
 tests_mlx5_mlx5_SOURCES += tests/mlx5/shared_receives.c
 tests_mlx5_mlx5_SOURCES += tests/mlx5/slow_removal.c
-tests_mlx5_mlx5_LDADD = $(support_archive) libibal.a $(test_libs) -ldl
+tests_mlx5_mlx5_LDADD = $(support_archive) libibal.a $(test_libs) -lmlx5 -ldl

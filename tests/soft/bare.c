@@ -136,7 +136,9 @@ struct bare *bare_open(const char *name, unsigned options)
 	commit(holder);
 	bare->dev = soft_dev_of(bare->adapter.context);
 	require_eq(soft->alloc_pd(&bare->adapter, &bare->pd), 0);
-	require_eq(soft->reg_mr(bare->pd, bare->bytes, BARE_SIZE, BARE_ACCESS, &bare->mr), 0);
+	require_eq(soft->reg_mr(bare->pd, bare->bytes, BARE_SIZE, (uintptr_t)bare->bytes,
+				BARE_ACCESS, &bare->mr),
+		   0);
 	require_eq(soft->create_srq(bare->pd, &srq, &bare->srq), 0);
 	bare->cq_a = bare_cq(bare, 100);
 	bare->cq_b = bare_cq(bare, 100);

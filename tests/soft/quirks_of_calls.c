@@ -101,7 +101,7 @@ static long key_comes_back(struct bare *bare)
 	uint32_t key = bare->mr->lkey;
 
 	require_eq(soft->dereg_mr(bare->mr), 0);
-	require_eq(soft->reg_mr(bare->pd, bare->bytes, 1, 0, &bare->mr), 0);
+	require_eq(soft->reg_mr(bare->pd, bare->bytes, 1, (uintptr_t)bare->bytes, 0, &bare->mr), 0);
 	return bare->mr->lkey == key;
 }
 

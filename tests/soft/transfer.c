@@ -177,8 +177,8 @@ TEST(each_remote_access_needs_its_right_on_the_region_and_on_the_qp)
 		struct request request;
 
 		require_eq(soft->dereg_mr(bare->mr), 0);
-		require_eq(soft->reg_mr(bare->pd, bare->bytes, BARE_SIZE, attr.qp_access_flags,
-					&bare->mr),
+		require_eq(soft->reg_mr(bare->pd, bare->bytes, BARE_SIZE, (uintptr_t)bare->bytes,
+					attr.qp_access_flags, &bare->mr),
 			   0);
 		bare_request(&request, bare, kinds[i].opcode, 1);
 		require_refusal(bare, &request, IBV_WC_REM_ACCESS_ERR);
@@ -200,7 +200,9 @@ TEST(a_key_is_good_only_in_its_own_pd)
 	struct ibv_mr *mr;
 
 	require_eq(soft->alloc_pd(&bare->adapter, &pd), 0);
-	require_eq(soft->reg_mr(pd, bare->bytes, BARE_SIZE, BARE_ACCESS, &mr), 0);
+	require_eq(
+		soft->reg_mr(pd, bare->bytes, BARE_SIZE, (uintptr_t)bare->bytes, BARE_ACCESS, &mr),
+		0);
 	bare_request(&request, bare, IBV_WR_RDMA_WRITE, 1);
 	request.wr.wr.rdma.rkey = mr->rkey;
 	require_refusal(bare, &request, IBV_WC_REM_ACCESS_ERR);
@@ -263,16 +265,20 @@ TEST(memory_that_an_adapter_could_not_pin_is_refused)
 	struct ibv_mr *mr;
 
 	require(pages != MAP_FAILED);
-	require_eq(soft->reg_mr(bare->pd, pages, page, IBV_ACCESS_REMOTE_WRITE, &mr), -EINVAL);
-	require_eq(soft->reg_mr(bare->pd, pages, SIZE_MAX, 0, &mr), -EINVAL);
+	require_eq(
+		soft->reg_mr(bare->pd, pages, page, (uintptr_t)pages, IBV_ACCESS_REMOTE_WRITE, &mr),
+		-EINVAL);
+	require_eq(soft->reg_mr(bare->pd, pages, SIZE_MAX, (uintptr_t)pages, 0, &mr), -EINVAL);
 	if (madvise(pages, 0, MADV_POPULATE_READ)) {
 		bare_close(bare);
 		test_skip("this kernel has no MADV_POPULATE_READ");
 	}
-	require_eq(soft->reg_mr(bare->pd, pages, page, IBV_ACCESS_LOCAL_WRITE, &mr), -EFAULT);
+	require_eq(
+		soft->reg_mr(bare->pd, pages, page, (uintptr_t)pages, IBV_ACCESS_LOCAL_WRITE, &mr),
+		-EFAULT);
 	require_eq(munmap(pages + page, page), 0);
-	require_eq(soft->reg_mr(bare->pd, pages, page + 1, 0, &mr), -EFAULT);
-	require_eq(soft->reg_mr(bare->pd, pages + 1, page - 1, 0, &mr), 0);
+	require_eq(soft->reg_mr(bare->pd, pages, page + 1, (uintptr_t)pages, 0, &mr), -EFAULT);
+	require_eq(soft->reg_mr(bare->pd, pages + 1, page - 1, (uintptr_t)(pages + 1), 0, &mr), 0);
 	require_eq(soft->dereg_mr(mr), 0);
 	require_eq(munmap(pages, page), 0);
 	bare_close(bare);
@@ -287,7 +293,8 @@ TEST(memory_on_demand_is_not_faulted_in_until_it_is_used)
 	struct ibv_mr *mr;
 
 	require(target != MAP_FAILED);
-	require_eq(soft->reg_mr(bare->pd, target, page, BARE_ACCESS | IBV_ACCESS_ON_DEMAND, &mr),
+	require_eq(soft->reg_mr(bare->pd, target, page, (uintptr_t)target,
+				BARE_ACCESS | IBV_ACCESS_ON_DEMAND, &mr),
 		   0);
 	require_eq(mprotect(target, page, PROT_READ | PROT_WRITE), 0);
 	bare->bytes[0] = 7;
@@ -333,8 +340,10 @@ static void race_with_a_writer(bool destroy_qp)
 	pthread_t thread;
 
 	require(memory != MAP_FAILED);
-	require_eq(soft->reg_mr(bare->pd, memory, size, 0, &source), 0);
-	require_eq(soft->reg_mr(bare->pd, memory + size, size, BARE_ACCESS, &target), 0);
+	require_eq(soft->reg_mr(bare->pd, memory, size, (uintptr_t)memory, 0, &source), 0);
+	require_eq(soft->reg_mr(bare->pd, memory + size, size, (uintptr_t)(memory + size),
+				BARE_ACCESS, &target),
+		   0);
 	bare_request(&writer.request, bare, IBV_WR_RDMA_WRITE, 1);
 	writer.request.sge[0] = (struct ibv_sge){ (uintptr_t)memory, size, source->lkey };
 	writer.request.wr.wr.rdma.remote_addr = (uintptr_t)memory + size;
@@ -345,7 +354,7 @@ static void race_with_a_writer(bool destroy_qp)
 
 	/* Enough to make the table of keys grow under its reader. */
 	for (size_t i = 0; i < ARRAY_SIZE(more); i++)
-		require_eq(soft->reg_mr(bare->pd, memory, 1, 0, &more[i]), 0);
+		require_eq(soft->reg_mr(bare->pd, memory, 1, (uintptr_t)memory, 0, &more[i]), 0);
 	require_eq(destroy_qp ? bare_destroy_qp(bare->b) : soft->dereg_mr(target), 0);
 	require_eq(mprotect(memory + size, size, PROT_NONE), 0);
 	require_eq(pthread_join(thread, NULL), 0);
@@ -378,8 +387,8 @@ TEST(a_deregistration_passes_over_qps_that_have_been_idle_since_the_last)
 	struct ibv_mr *first, *second;
 	pthread_t thread;
 
-	require_eq(soft->reg_mr(bare->pd, bare->bytes, 1, 0, &first), 0);
-	require_eq(soft->reg_mr(bare->pd, bare->bytes, 1, 0, &second), 0);
+	require_eq(soft->reg_mr(bare->pd, bare->bytes, 1, (uintptr_t)bare->bytes, 0, &first), 0);
+	require_eq(soft->reg_mr(bare->pd, bare->bytes, 1, (uintptr_t)bare->bytes, 0, &second), 0);
 	require_eq(bare_do(bare, IBV_WR_RDMA_WRITE, 1), 0);
 	require_eq(soft->dereg_mr(first), 0);
 	soft_qp_lock(soft_qp_of(bare->a));

@@ -84,9 +84,10 @@ void rig_on_event(ibal_obj_t obj, const struct ibal_event *event, void *context)
 
 	rig_check_live(watch, "on_event");
 	require_eq(obj, watch->obj);
-	require_le(event->type, IBAL_EVENT_VERBS);
+	require_le(event->type, IBAL_EVENT_ADDR_CHANGE);
 	require_msg(!watch->counts[event->type] || event->type == IBAL_EVENT_WRITABLE ||
-			    event->type == IBAL_EVENT_VERBS,
+			    event->type == IBAL_EVENT_VERBS ||
+			    event->type == IBAL_EVENT_ADDR_CHANGE,
 		    "event %d came twice", event->type);
 	require(event->status != -EIO || event->wc_status != IBV_WC_SUCCESS);
 	noted.event.private_data = NULL;

@@ -63,7 +63,7 @@ struct watch {
 	void (*on_closing)(struct watch *watch);
 	void *user;
 
-	atomic_uint counts[IBAL_EVENT_VERBS + 1]; /* of events, by type */
+	atomic_uint counts[IBAL_EVENT_ADDR_CHANGE + 1]; /* of events, by type */
 	void (*audit)(struct watch *watch);
 	struct watch *next;
 };

@@ -11,7 +11,10 @@
 #include <ibal/pool.h>
 #include <ibal/stream.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
+#include "tests/mlx5/control.h"
 #include "tests/sweep/shortage.h"
 
 #define UNTOUCHED UINT64_C(0x5a5a5a5a5a5a5a5a)
@@ -45,7 +48,8 @@ struct scene {
 		ibal_listener_t listener;
 		ibal_stream_t stream;
 	} made;
-	char memory[4096];
+	bool spoils_native;
+	_Alignas(64) char memory[4096];
 };
 
 struct call {
@@ -104,6 +108,9 @@ static void open_scene(struct scene *scene, const struct call *call)
 	require_ok(ibal_srq_create(scene->pd, NULL, &scene->srq));
 	qp_attr.send_cq = scene->cq;
 	require_ok(ibal_qp_create(scene->pd, &qp_attr, &scene->qp));
+	/* The model has no rdma_cm. */
+	if (MODEL(model_step))
+		return;
 	require_ok(ibal_listener_create(scene->dev.obj, &attr, &listener));
 	require_ok(ibal_listener_get_addr(listener, &scene->address));
 	if (!call->takes_request)
@@ -328,6 +335,36 @@ TEST(a_failed_mr_create_changes_nothing)
 	sweep_call((struct call){ .make = make_mr, .bad_arguments = 3 });
 }
 
+static int make_mr_with_iova(struct scene *scene, int bad)
+{
+	const struct ibal_mr_attr attr = { .obj = obj_attr(scene, bad),
+					   .addr = scene->memory,
+					   .length = sizeof(scene->memory) };
+	const uint64_t iova = (uintptr_t)scene->memory + (UINT64_C(1) << 60);
+
+	return ibal_mr_create_iova(scene->pd, &attr, iova + (bad == 2), &scene->made.mr);
+}
+
+static int make_mr_of_dmabuf(struct scene *scene, int bad)
+{
+	const struct ibal_mr_attr attr = { .obj = obj_attr(scene, bad), .length = 4096 };
+	const int fd = memfd_create("dma-buf", MFD_CLOEXEC);
+	int err;
+
+	require_eq(ftruncate(fd, 4096), 0);
+	err = ibal_mr_create_dmabuf(scene->pd, &attr, bad == 2 ? -1 : fd, bad == 3 ? 4096 : 0, 0,
+				    &scene->made.mr);
+	close(fd);
+	return err;
+}
+
+TEST(a_failed_mr_create_iova_changes_nothing)
+{
+	if (!strncmp(rig_device_name(), "siw", 3))
+		test_skip("siw ignores an iova");
+	sweep_call((struct call){ .make = make_mr_with_iova, .bad_arguments = 2 });
+}
+
 static int make_cq(struct scene *scene, int bad)
 {
 	const struct ibal_cq_attr attr = { .obj = obj_attr(scene, bad),
@@ -387,6 +424,62 @@ TEST(a_failed_qp_create_changes_nothing)
 	sweep_call((struct call){ .make = make_qp_on_srq, .bad_arguments = 5 });
 }
 
+static struct ibv_cq_ex *create_native_cq(struct ibv_context *device,
+					  struct ibv_cq_init_attr_ex *attr, void *context)
+{
+	attr->cqe = ((const struct scene *)context)->spoils_native ? 1 : attr->cqe;
+	return shortage_strikes("create_native", ENOMEM) ? NULL : ibv_create_cq_ex(device, attr);
+}
+
+static struct ibv_qp *create_native_qp(struct ibv_context *device, struct ibv_qp_init_attr_ex *attr,
+				       void *context)
+{
+	attr->sq_sig_all = ((const struct scene *)context)->spoils_native;
+	return ibv_create_qp_ex(device, attr);
+}
+
+static int make_cq_by_hook(struct scene *scene, int bad)
+{
+	const struct ibal_cq_attr attr = { .obj = obj_attr(scene, bad),
+					   .single_threaded = true,
+					   .create_native = create_native_cq };
+
+	scene->spoils_native = bad == 2;
+	return ibal_cq_create(scene->dev, &attr, &scene->made.cq);
+}
+
+static int make_qp_by_hook(struct scene *scene, int bad)
+{
+	const struct ibal_qp_attr attr = { .obj = obj_attr(scene, bad),
+					   .send_cq = scene->cq,
+					   .srq = scene->srq,
+					   .create_native = create_native_qp };
+
+	scene->spoils_native = bad == 2;
+	return ibal_qp_create(scene->pd, &attr, &scene->made.qp);
+}
+
+TEST(on_mlx5_a_failed_create_by_a_hook_or_of_a_dmabuf_changes_nothing)
+{
+	if (!MODEL(model_step))
+		test_skip("it needs the mlx5 model: run it with tests/mlx5/run");
+	sweep_call((struct call){ .make = make_cq_by_hook, .bad_arguments = 2 });
+	sweep_call((struct call){ .make = make_qp_by_hook, .bad_arguments = 2 });
+	sweep_call((struct call){ .make = make_mr_of_dmabuf, .bad_arguments = 3 });
+}
+
+static int make_pool_in_memory(struct scene *scene, int bad)
+{
+	const struct ibal_pool_attr attr = { .obj = obj_attr(scene, bad),
+					     .buffer_size = 512,
+					     .min_posted = bad == 2 ? 100 : 2,
+					     .header_size = 64,
+					     .memory = scene->memory + (bad == 3),
+					     .memory_size = sizeof(scene->memory) - 1 };
+
+	return ibal_pool_create(scene->pd, &attr, &scene->made.pool);
+}
+
 static int make_pool(struct scene *scene, int bad)
 {
 	const struct ibal_pool_attr attr = { .obj = obj_attr(scene, bad),
@@ -398,6 +491,7 @@ static int make_pool(struct scene *scene, int bad)
 TEST(a_failed_pool_create_changes_nothing)
 {
 	sweep_call((struct call){ .make = make_pool, .bad_arguments = 2 });
+	sweep_call((struct call){ .make = make_pool_in_memory, .bad_arguments = 3 });
 }
 
 static int make_listener(struct scene *scene, int bad)

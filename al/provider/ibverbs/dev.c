@@ -1,7 +1,9 @@
 /* Finding, opening, adopting and describing verbs devices. */
 #include <endian.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "al/core/class_ext.h"
 #include "al/provider/dlopen/dlopen.h"
@@ -28,12 +30,29 @@ static void put_devices(struct ibv_device **devices)
 		ibv_free_device_list(devices);
 }
 
+/* A device that is on no bus, such as rxe, has no such file. */
+static int numa_node_of(const struct ibv_device *device)
+{
+	char path[sizeof(device->ibdev_path) + sizeof("/device/numa_node")], text[16] = "";
+	ssize_t length;
+	int fd;
+
+	snprintf(path, sizeof(path), "%s/device/numa_node", device->ibdev_path);
+	fd = open(path, O_RDONLY | O_CLOEXEC);
+	if (fd < 0)
+		return -1;
+	length = read(fd, text, sizeof(text) - 1);
+	close(fd);
+	return length > 0 ? (int)strtol(text, NULL, 10) : -1;
+}
+
 static void describe(struct ibv_device *device, struct ibal_dev_info *info)
 {
 	*info = (struct ibal_dev_info){
 		.guid = be64toh(ibv_get_device_guid(device)),
 		.transport = device->transport_type,
 		.features = device->transport_type == IBV_TRANSPORT_IB ? IBAL_DEV_LINK : 0,
+		.numa_node = numa_node_of(device),
 	};
 	snprintf(info->name, sizeof(info->name), "%s", ibv_get_device_name(device));
 }
@@ -207,7 +226,7 @@ static int query_port(struct adapter *adapter, uint8_t port, struct ibv_port_att
 	return verbs_status(ibv_query_port(adapter->context, port, attr));
 }
 
-static int query_gid(struct adapter *adapter, uint8_t port, uint8_t index,
+static int query_gid(struct adapter *adapter, uint8_t port, uint32_t index,
 		     struct ibv_gid_entry *entry)
 {
 	return verbs_status(ibv_query_gid_ex(adapter->context, port, index, entry, 0));
@@ -264,10 +283,13 @@ const struct provider ibal__ibverbs_provider = {
 	.alloc_pd = ibal__ibverbs_alloc_pd,
 	.dealloc_pd = ibal__ibverbs_dealloc_pd,
 	.reg_mr = ibal__ibverbs_reg_mr,
+	.reg_dmabuf_mr = ibal__ibverbs_reg_dmabuf_mr,
 	.dereg_mr = ibal__ibverbs_dereg_mr,
 	.create_cq = ibal__ibverbs_create_cq,
 	.resize_cq = ibal__ibverbs_resize_cq,
 	.destroy_cq = ibal__ibverbs_destroy_cq,
+	.moderate_cq = ibal__ibverbs_moderate_cq,
+	.prepare_cq = ibal__ibverbs_prepare_cq,
 	.create_srq = ibal__ibverbs_create_srq,
 	.arm_srq = ibal__ibverbs_arm_srq,
 	.destroy_srq = ibal__ibverbs_destroy_srq,

@@ -61,11 +61,16 @@ int ibal__ibverbs_unmask(struct ibv_context *context, int err);
 /* objects.c */
 int ibal__ibverbs_alloc_pd(struct adapter *adapter, struct ibv_pd **pd);
 int ibal__ibverbs_dealloc_pd(struct ibv_pd *pd);
-int ibal__ibverbs_reg_mr(struct ibv_pd *pd, void *addr, size_t length, unsigned access,
-			 struct ibv_mr **mr);
+int ibal__ibverbs_reg_mr(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova,
+			 unsigned access, struct ibv_mr **mr);
+int ibal__ibverbs_reg_dmabuf_mr(struct ibv_pd *pd, int fd, uint64_t offset, size_t length,
+				uint64_t iova, unsigned access, struct ibv_mr **mr);
 int ibal__ibverbs_dereg_mr(struct ibv_mr *mr);
 int ibal__ibverbs_create_cq(struct adapter *adapter, int size, int comp_vector, bool notify,
 			    void *cq_context, struct ibv_cq **cq);
+void ibal__ibverbs_prepare_cq(struct adapter *adapter, bool notify,
+			      struct ibv_cq_init_attr_ex *attr, struct ibv_td **domain);
+int ibal__ibverbs_moderate_cq(struct ibv_cq *cq, uint16_t count, uint16_t period_us);
 int ibal__ibverbs_resize_cq(struct ibv_cq *cq, int size);
 int ibal__ibverbs_destroy_cq(struct ibv_cq *cq);
 int ibal__ibverbs_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *attr,

@@ -20,12 +20,23 @@ int ibal__ibverbs_dealloc_pd(struct ibv_pd *pd)
 	return verbs_status(ibv_dealloc_pd(pd));
 }
 
-int ibal__ibverbs_reg_mr(struct ibv_pd *pd, void *addr, size_t length, unsigned access,
-			 struct ibv_mr **mr)
+int ibal__ibverbs_reg_mr(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova,
+			 unsigned access, struct ibv_mr **mr)
 {
 	errno = 0;
-	*mr = ibv_reg_mr_iova2(pd, addr, length, (uintptr_t)addr, access);
+	*mr = ibv_reg_mr_iova2(pd, addr, length, iova, access);
 	return *mr ? 0 : verbs_errno();
+}
+
+int ibal__ibverbs_reg_dmabuf_mr(struct ibv_pd *pd, int fd, uint64_t offset, size_t length,
+				uint64_t iova, unsigned access, struct ibv_mr **mr)
+{
+	errno = 0;
+	*mr = ibv_reg_dmabuf_mr(pd, offset, length, iova, fd, (int)access);
+	if (*mr)
+		return 0;
+	/* The kernel lacks this ioctl, or all of them. */
+	return errno == EPROTONOSUPPORT || errno == ENOTTY ? -EOPNOTSUPP : verbs_errno();
 }
 
 int ibal__ibverbs_dereg_mr(struct ibv_mr *mr)
@@ -45,6 +56,28 @@ int ibal__ibverbs_create_cq(struct adapter *adapter, int size, int comp_vector, 
 	*cq = ibv_create_cq(adapter->context, size, cq_context, notify ? dev->channel : NULL,
 			    comp_vector);
 	return *cq ? 0 : verbs_errno();
+}
+
+void ibal__ibverbs_prepare_cq(struct adapter *adapter, bool notify,
+			      struct ibv_cq_init_attr_ex *attr, struct ibv_td **domain)
+{
+	const struct verbs_dev *dev = adapter->private;
+
+	attr->channel = notify ? dev->channel : NULL;
+	attr->wc_flags = IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_IMM | IBV_WC_EX_WITH_QP_NUM;
+	if (domain)
+		*domain = ibv_alloc_td(adapter->context, &(struct ibv_td_init_attr){ 0 });
+	if (domain && *domain) {
+		attr->comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS;
+		attr->flags = IBV_CREATE_CQ_ATTR_SINGLE_THREADED;
+	}
+}
+
+int ibal__ibverbs_moderate_cq(struct ibv_cq *cq, uint16_t count, uint16_t period_us)
+{
+	struct ibv_modify_cq_attr attr = { IBV_CQ_ATTR_MODERATE, { count, period_us } };
+
+	return verbs_status(ibv_modify_cq(cq, &attr));
 }
 
 int ibal__ibverbs_resize_cq(struct ibv_cq *cq, int size)

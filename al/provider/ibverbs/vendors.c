@@ -18,7 +18,8 @@ static const struct vendor vendors[] = {
 	},
 	{
 		.id = 0x8086, /* irdma */
-		.traits = ADAPTER_SHORT_POLLS | ADAPTER_ORD_AS_RESPONDER_RESOURCES,
+		.traits = ADAPTER_SHORT_POLLS | ADAPTER_ORD_AS_RESPONDER_RESOURCES |
+			  ADAPTER_NO_REQUEST_DEPTHS,
 	},
 	{
 		.id = 0x1425, /* cxgb4 */
@@ -40,7 +41,7 @@ static const struct vendor vendors[] = {
 		.traits = ADAPTER_UNORDERED | ADAPTER_DOUBLES | ADAPTER_NO_LAST_WQE |
 			  ADAPTER_NEEDS_SGE | ADAPTER_NO_SOLICITED | ADAPTER_NO_FENCED_READ |
 			  ADAPTER_SIGPIPE | ADAPTER_INV_KEY_IN_RKEY |
-			  ADAPTER_ORD_AS_RESPONDER_RESOURCES,
+			  ADAPTER_ORD_AS_RESPONDER_RESOURCES | ADAPTER_IGNORES_IOVA,
 		/*
 		 * Its driver takes the mapping offset 0x90000 for "none", and so fails to create
 		 * whichever queue the kernel puts there. An idle CQ of 1 MiB covers that offset.

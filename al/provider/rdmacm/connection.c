@@ -343,6 +343,8 @@ static void handle(struct connection *c, const struct rdmacm_event *event)
 		response_came(c, event);
 	else if (event->type == RDMA_CM_EVENT_ESTABLISHED)
 		established(c, event);
+	else if (event->type == RDMA_CM_EVENT_ADDR_CHANGE)
+		cm_addr_changed(c->conn);
 	else if (!is_harmless(event))
 		connection_over(c, event);
 }

@@ -90,6 +90,10 @@ static bool listen_for_ipv4(struct listening *listening, int backlog)
 	       !rdma_listen(listening->twin, backlog);
 }
 
+/*
+ * RDMA_OPTION_ID_REUSEADDR would add nothing. Accepted ids hold no port, so the address is free as
+ * soon as the last listener has gone, and rdma_listen() refuses a shared port even with the option.
+ */
 static int bind_and_listen(struct listening *listening, struct cm_port *port, int backlog)
 {
 	const bool both = port->address.any.sa_family == AF_INET6 &&
@@ -194,6 +198,9 @@ int ibal__rdmacm_take(struct cm_port *port, struct cm_request *request)
 		return err;
 	if (event.type == RDMA_CM_EVENT_CONNECT_REQUEST)
 		return adopt_request(listening, &event, request);
+	/* A lookout's event is no news: a wildcard listens on every device already. */
+	if (event.type == RDMA_CM_EVENT_ADDR_CHANGE && event.id == listening->id)
+		return -EREMCHG;
 	if (event.type != RDMA_CM_EVENT_DEVICE_REMOVAL)
 		return -ECONNABORTED;
 	snprintf(request->device, sizeof(request->device), "%s",

@@ -42,6 +42,17 @@ void ibal__rdmacm_learn_read_depth(struct cm_conn *conn, const struct rdmacm_eve
 		*depth = (uint8_t)min_u32(*depth, established->responder_resources);
 }
 
+struct cm_depths ibal__rdmacm_read_depths(const struct cm_request *request,
+					  const struct adapter *adapter)
+{
+	const struct rdmacm_request *event = request->private;
+
+	if (adapter->info.transport == IBV_TRANSPORT_IWARP &&
+	    (adapter->traits & ADAPTER_NO_REQUEST_DEPTHS))
+		return (struct cm_depths){ CM_DEPTH_UNSAID, CM_DEPTH_UNSAID };
+	return (struct cm_depths){ event->initiator_depth, event->responder_resources };
+}
+
 static void adjust_rtr(struct ibv_qp_attr *attr, const struct ibal_path *path)
 {
 	if (path->set & IBAL_PATH_SERVICE_LEVEL)

@@ -36,6 +36,7 @@ const struct cm_provider ibal__rdmacm_provider = {
 	.take = ibal__rdmacm_take,
 	.unlisten = ibal__rdmacm_unlisten,
 	.read_request = read_request,
+	.read_depths = ibal__rdmacm_read_depths,
 	.reject = ibal__rdmacm_reject,
 	.drop = drop,
 	.connect = ibal__rdmacm_connect,

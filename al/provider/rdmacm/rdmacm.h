@@ -61,6 +61,8 @@ void ibal__rdmacm_reject(struct cm_request *request, const struct cm_data *data)
 /* The address that the path's GID index stands for, on RoCE; else AF_UNSPEC. */
 union cm_address ibal__rdmacm_gid_address(const struct cm_conn *conn);
 struct rdma_conn_param ibal__rdmacm_conn_param(const struct cm_conn *conn);
+struct cm_depths ibal__rdmacm_read_depths(const struct cm_request *request,
+					  const struct adapter *adapter);
 /* Lowers the path's initiator_depth to what an iWARP handshake has agreed. */
 void ibal__rdmacm_learn_read_depth(struct cm_conn *conn, const struct rdmacm_event *established);
 /*

@@ -17,6 +17,7 @@ static const struct ibal_dev_info listing = {
 	.guid = GUID,
 	.transport = IBV_TRANSPORT_IB,
 	.features = IBAL_DEV_LINK | IBAL_DEV_SOFT,
+	.numa_node = -1,
 };
 
 static int list_devices(struct ibal_dev_info *list, int room)
@@ -194,7 +195,7 @@ static int query_port(struct adapter *adapter, uint8_t port, struct ibv_port_att
 	return 0;
 }
 
-static int query_gid(struct adapter *adapter, uint8_t port, uint8_t index,
+static int query_gid(struct adapter *adapter, uint8_t port, uint32_t index,
 		     struct ibv_gid_entry *entry)
 {
 	if (port != SOFT_PORT || index != 0)

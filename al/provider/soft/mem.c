@@ -25,6 +25,7 @@
 
 struct soft_mr {
 	struct ibv_mr ibv;
+	uint64_t iova;
 	unsigned access;
 };
 
@@ -101,7 +102,7 @@ static int publish(struct soft_dev *dev, struct soft_mr *mr)
 	return 0;
 }
 
-int ibal__soft_reg_mr(struct ibv_pd *pd, void *addr, size_t length, unsigned access,
+int ibal__soft_reg_mr(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned access,
 		      struct ibv_mr **native)
 {
 	struct soft_dev *dev = soft_dev_of(pd->context);
@@ -126,6 +127,7 @@ int ibal__soft_reg_mr(struct ibv_pd *pd, void *addr, size_t length, unsigned acc
 	mr->ibv.pd = pd;
 	mr->ibv.addr = addr;
 	mr->ibv.length = length;
+	mr->iova = iova;
 	mr->access = access;
 
 	pthread_mutex_lock(&dev->lock);
@@ -172,7 +174,7 @@ static inline enum soft_denial map(struct soft_qp *qp, const struct ibv_pd *pd, 
 	if (unlikely(access & ~mr->access))
 		return SOFT_NO_RIGHT;
 	/* An address below the region wraps round to an offset beyond it. */
-	offset = addr - (uintptr_t)mr->ibv.addr;
+	offset = addr - mr->iova;
 	if (unlikely(offset > mr->ibv.length || length > mr->ibv.length - offset))
 		return SOFT_OUT_OF_BOUNDS;
 	*memory = (char *)mr->ibv.addr + offset;

@@ -30,7 +30,7 @@ void ibal__soft_slow_call(const struct soft_dev *dev);
 /* mem.c */
 int ibal__soft_alloc_pd(struct adapter *adapter, struct ibv_pd **pd);
 int ibal__soft_dealloc_pd(struct ibv_pd *pd);
-int ibal__soft_reg_mr(struct ibv_pd *pd, void *addr, size_t length, unsigned access,
+int ibal__soft_reg_mr(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned access,
 		      struct ibv_mr **native);
 int ibal__soft_dereg_mr(struct ibv_mr *native);
 

@@ -29,7 +29,7 @@ on() {
 on siw0 198.51.100.1 '*iwarp*' '*cxgb4*' '*credentials*' &
 on rxe_near 198.18.0.1 '*disconnect*' || status=1
 $IBAL_TEST_MEND
-on rxe0 192.0.2.1 '-*iwarp*' '-*cxgb4*' '-*disconnect*' || status=1
+on rxe0 192.0.2.1 '-*iwarp*' '-*cxgb4*' '-*disconnect*' -failover || status=1
 wait $! || status=1
 
 ip rule add pref 0 lookup local

@@ -24,7 +24,7 @@ static int run_all(void)
 	for (struct object *obj = object_first(QP); obj; obj = LIST_NEXT(obj, link))
 		done += qp_run((struct qp *)obj);
 	for (struct object *obj = object_first(CQ); obj; obj = LIST_NEXT(obj, link))
-		cq_notice_arming((struct cq *)obj);
+		cq_run((struct cq *)obj);
 	return done;
 }
 

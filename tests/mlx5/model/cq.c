@@ -1,6 +1,9 @@
 /* Completion queues: the adapter writes entries to libmlx5's ring, and raises an event if armed. */
 #include "tests/mlx5/model/model.h"
 
+#include <time.h>
+
+#define MAX_PERIOD_US 4095
 #define NOT_ARMED 0xffffffff /* has bits that no real arming sets */
 
 /* The words of a CQ's doorbell record. */
@@ -16,7 +19,25 @@ struct cq {
 	_Atomic uint32_t *doorbell;
 	uint32_t size, produced;
 	bool armed, solicited_only, overrun;
+	struct ib_uverbs_cq_moderation moderation;
+	uint32_t delayed; /* entries whose event moderation is holding back */
+	uint64_t due_us;
 };
+
+static uint64_t now_us(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
+}
+
+static void notify(struct cq *cq)
+{
+	cq->armed = false;
+	cq->delayed = 0;
+	event_raise(cq->channel, &cq->obj, 0);
+}
 
 static uint32_t unpolled(const struct cq *cq)
 {
@@ -29,15 +50,17 @@ static void notify_if_wanted(struct cq *cq, uint8_t op_own)
 
 	if (!cq->armed || !cq->channel || (cq->solicited_only && !urgent))
 		return;
-	cq->armed = false;
-	event_raise(cq->channel, &cq->obj, 0);
+	if (++cq->delayed >= cq->moderation.cq_count || !cq->moderation.cq_period)
+		notify(cq);
+	else if (cq->delayed == 1)
+		cq->due_us = now_us() + cq->moderation.cq_period;
 }
 
 /*
  * A store to the doorbell page cannot be trapped, but libmlx5 also writes each arming to the
  * record, and never reads it back. Two armings can be the same word, hence the sentinel.
  */
-void cq_notice_arming(struct cq *cq)
+static void notice_arming(struct cq *cq)
 {
 	uint32_t word, behind;
 
@@ -49,6 +72,13 @@ void cq_notice_arming(struct cq *cq)
 	/* The word says how far the host had polled. Any entry after that counts as new. */
 	for (behind = MIN((cq->produced - word) & MASK24, cq->size); behind && cq->armed; behind--)
 		notify_if_wanted(cq, cq->ring[(cq->produced - behind) & (cq->size - 1)].op_own);
+}
+
+void cq_run(struct cq *cq)
+{
+	if (cq->delayed && now_us() >= cq->due_us)
+		notify(cq);
+	notice_arming(cq);
 }
 
 void cq_push(struct cq *cq, const struct mlx5_cqe64 *cqe)
@@ -103,6 +133,17 @@ int create_cq(const struct call *call)
 	cq->doorbell[ARM] = NOT_ARMED;
 	out->cq_handle = driver_out->cqn = cq->obj.id;
 	out->cqe = in->cqe;
+	return 0;
+}
+
+int modify_cq(const struct call *call)
+{
+	const struct ib_uverbs_ex_modify_cq *in = call->in;
+	struct cq *cq = object_find(call->context, CQ, in->cq_handle);
+
+	if (!cq || in->attr.cq_period > MAX_PERIOD_US)
+		return EINVAL;
+	cq->moderation = in->attr;
 	return 0;
 }
 

@@ -103,6 +103,8 @@ static const struct command {
 	[IB_USER_VERBS_CMD_ALLOC_MW] = { ANSWERED(alloc_mw), true },
 	[IB_USER_VERBS_CMD_DEALLOC_MW] = { SILENT(dealloc_mw), true },
 	[IB_USER_VERBS_CMD_CREATE_CQ] = { ANSWERED(create_cq), true },
+	[IB_USER_VERBS_EX_CMD_MODIFY_CQ] = { modify_cq, sizeof(struct ib_uverbs_ex_modify_cq), 0,
+					     true },
 	[IB_USER_VERBS_CMD_RESIZE_CQ] = { ANSWERED(resize_cq), true },
 	[IB_USER_VERBS_CMD_DESTROY_CQ] = { ANSWERED(destroy_cq), true },
 	[IB_USER_VERBS_CMD_CREATE_SRQ] = { ANSWERED(create_srq), true },
@@ -179,6 +181,26 @@ int driver_write(int fd, const struct ib_uverbs_cmd_hdr *header)
 		call.context = context;
 		err = command->run(&call);
 	}
+	model_unlock();
+	return err;
+}
+
+/* ENOTTY makes libibverbs send every other command by write(). */
+int driver_ioctl(int fd, struct ib_uverbs_ioctl_hdr *header)
+{
+	struct context *context;
+	int err;
+
+	if (header->object_id != UVERBS_OBJECT_MR ||
+	    header->method_id != UVERBS_METHOD_REG_DMABUF_MR)
+		return ENOTTY;
+	wait_for_firmware();
+	model_lock();
+	context = (struct context *)file_find(fd);
+	if (!context || context->obj.kind != CONTEXT)
+		err = EBADF;
+	else
+		err = context->state == ATTACHED ? reg_dmabuf_mr(context, header) : EIO;
 	model_unlock();
 	return err;
 }

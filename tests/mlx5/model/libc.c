@@ -6,6 +6,7 @@
 #include <linux/netlink.h>
 #include <poll.h>
 #include <stdarg.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -28,10 +29,7 @@ static int fail_with(int err)
 	return -1;
 }
 
-/*
- * /dev/null is a character device, and it answers every ioctl with ENOTTY, so libibverbs sends each
- * command by write(). The empty path gives ENOENT.
- */
+/* libibverbs wants a character device. The empty path gives ENOENT. */
 static const char *redirect(const char *path)
 {
 	if (strcmp(path, NODE) != 0)
@@ -87,6 +85,21 @@ EXPORTED ssize_t write(int fd, const void *buf, size_t n)
 		return REAL(write)(fd, buf, n);
 	err = driver_write(fd, buf);
 	return err ? fail_with(err) : (ssize_t)n;
+}
+
+EXPORTED int ioctl(int fd, unsigned long request, ...)
+{
+	void *argument;
+	va_list more;
+	int err;
+
+	va_start(more, request);
+	argument = va_arg(more, void *);
+	va_end(more);
+	if (request != RDMA_VERBS_IOCTL || !file_find(fd))
+		return REAL(ioctl)(fd, request, argument);
+	err = driver_ioctl(fd, argument);
+	return err ? fail_with(err) : 0;
 }
 
 static ssize_t try_to_read(int fd, void *bytes, size_t size)

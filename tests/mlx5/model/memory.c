@@ -2,6 +2,7 @@
 #include "tests/mlx5/model/model.h"
 
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum {
@@ -200,6 +201,46 @@ int reg_mr(const struct call *call)
 	mr->access = in->access_flags;
 	out->mr_handle = mr->obj.id;
 	out->lkey = out->rkey = mr->obj.id << 8;
+	return 0;
+}
+
+static struct ib_uverbs_attr *find_attr(struct ib_uverbs_ioctl_hdr *header, unsigned id)
+{
+	for (unsigned i = 0; i < header->num_attrs; i++)
+		if (header->attrs[i].attr_id == id)
+			return &header->attrs[i];
+	die("an ioctl lacks an attribute that it must have");
+}
+
+#define DMABUF(name) find_attr(header, UVERBS_ATTR_REG_DMABUF_MR_##name)->data
+
+int reg_dmabuf_mr(struct context *context, struct ib_uverbs_ioctl_hdr *header)
+{
+	struct object *pd = object_find(context, PD, (uint32_t)DMABUF(PD_HANDLE));
+	const uint64_t offset = DMABUF(OFFSET), length = DMABUF(LENGTH);
+	const int fd = (int)DMABUF(FD);
+	struct stat file;
+	struct mkey *mr;
+	void *memory;
+
+	if (fstat(fd, &file))
+		return EBADF;
+	if (!pd || offset + length > (uint64_t)file.st_size ||
+	    (offset - DMABUF(IOVA)) % (uint64_t)getpagesize())
+		return EINVAL;
+	memory = mmap(NULL, offset + length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	if (memory == MAP_FAILED)
+		return EINVAL;
+	mr = object_create(MR, sizeof(*mr), context, 0);
+	mr->obj.mapping = (struct iovec){ memory, offset + length };
+	mr->pd = object_use(&mr->obj, pd);
+	mr->start = (uintptr_t)memory + offset;
+	mr->length = length;
+	mr->iova = DMABUF(IOVA);
+	mr->access = (unsigned)DMABUF(ACCESS_FLAGS);
+	DMABUF(HANDLE) = mr->obj.id;
+	*(uint32_t *)POINTER(DMABUF(RESP_LKEY)) = mr->obj.id << 8;
+	*(uint32_t *)POINTER(DMABUF(RESP_RKEY)) = mr->obj.id << 8;
 	return 0;
 }
 

@@ -21,8 +21,10 @@
 
 #include <errno.h>
 #include <infiniband/mlx5dv.h>
+#include <rdma/ib_user_ioctl_cmds.h>
 #include <rdma/ib_user_verbs.h>
 #include <rdma/mlx5-abi.h>
+#include <rdma/rdma_user_ioctl_cmds.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -64,8 +66,9 @@ struct object {
 	struct context *context;
 	struct object *uses[4];
 	unsigned users;
-	size_t pinned;	 /* bytes that count against the locked-memory limit */
-	uint64_t cookie; /* what libibverbs wants back in an event */
+	size_t pinned;	      /* bytes that count against the locked-memory limit */
+	struct iovec mapping; /* of a dma-buf; it goes with the object */
+	uint64_t cookie;      /* what libibverbs wants back in an event */
 	uint32_t events_unread, async_events_read, completion_events_read;
 };
 
@@ -241,13 +244,16 @@ bool window_update(const struct qp *qp, uint32_t key, const struct umr *umr);
 bool window_invalidate(const struct qp *responder, uint32_t key);
 
 command_fn alloc_pd, dealloc_pd, reg_mr, dereg_mr, alloc_mw, dealloc_mw;
+/* Any file that can be mapped passes for a dma-buf. It returns 0 or an errno. */
+int reg_dmabuf_mr(struct context *context, struct ib_uverbs_ioctl_hdr *header);
 
 /* ---- cq.c ---- */
 
 void cq_push(struct cq *cq, const struct mlx5_cqe64 *cqe);
-void cq_notice_arming(struct cq *cq);
+/* Notices an arming, and the end of a period of moderation. */
+void cq_run(struct cq *cq);
 
-command_fn create_comp_channel, create_cq, resize_cq, destroy_cq;
+command_fn create_comp_channel, create_cq, modify_cq, resize_cq, destroy_cq;
 
 /* ---- transport.c ---- */
 
@@ -269,9 +275,10 @@ void adapter_stop_if_unused(void);
 /* ---- driver.c: these take the lock themselves ---- */
 
 bool driver_has_device(void);
-/* Makes fd a context. It and driver_write() return 0 or an errno. */
+/* Makes fd a context. It and the next two return 0 or an errno. */
 int driver_open(int fd);
 int driver_write(int fd, const struct ib_uverbs_cmd_hdr *header);
+int driver_ioctl(int fd, struct ib_uverbs_ioctl_hdr *header);
 void driver_close(int fd);
 
 #endif

@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <sys/eventfd.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -118,6 +119,8 @@ void object_destroy(struct object *obj)
 	for (size_t i = 0; i < sizeof(obj->uses) / sizeof(*obj->uses) && obj->uses[i]; i++)
 		release(obj, obj->uses[i]);
 	pinned -= obj->pinned;
+	if (obj->mapping.iov_len)
+		munmap(obj->mapping.iov_base, obj->mapping.iov_len);
 	table[obj->id % MAX_OBJECTS] = NULL;
 	LIST_REMOVE(obj, link);
 	free(obj);

@@ -12,6 +12,15 @@ static size_t max_private_data(const struct adapter *adapter, enum cm_message me
 	return MPA_PRIVATE_MAX;
 }
 
+/* MPA_DEPTH_UNSAID is past the device's limit too. */
+static struct cm_depths read_depths(const struct cm_request *request, const struct adapter *adapter)
+{
+	const struct iwarp_request *state = request->private;
+
+	(void)adapter;
+	return (struct cm_depths){ state->hello.ird, state->hello.ord };
+}
+
 static void free_conn(struct iwarp_conn *conn)
 {
 	iwarp_buffer_return(&conn->tx.buffer, conn->qp->dev);
@@ -167,6 +176,7 @@ const struct cm_provider ibal__iwarp_provider = {
 	.take = ibal__iwarp_take,
 	.unlisten = ibal__iwarp_unlisten,
 	.read_request = ibal__iwarp_read_request,
+	.read_depths = read_depths,
 	.reject = ibal__iwarp_reject,
 	.drop = ibal__iwarp_drop,
 	.connect = start_connect,
