@@ -46,6 +46,7 @@ include al/provider/ibverbs/local.mk
 include al/provider/rdmacm/local.mk
 include al/provider/soft/local.mk
 include al/provider/soft/iwarp/local.mk
+include al/provider/soft/remote/local.mk
 include al/pool/local.mk
 include al/stream/local.mk
 include tools/local.mk

@@ -11,3 +11,5 @@ examples_libuv_loop_CPPFLAGS = $(AM_CPPFLAGS) $(UV_CFLAGS)
 examples_libuv_loop_LDADD = $(LDADD) $(UV_LIBS)
 check_PROGRAMS += examples/hello
 examples_hello_SOURCES = examples/hello.c
+check_PROGRAMS += examples/two-processes
+examples_two_processes_SOURCES = examples/two_processes.c

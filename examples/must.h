@@ -1,4 +1,4 @@
-/* What the examples of event loops share. They give up at the first error, to stay short. */
+/* What the longer examples share. They give up at the first error, to stay short. */
 #ifndef EXAMPLES_MUST_H
 #define EXAMPLES_MUST_H
 

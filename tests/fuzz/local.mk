@@ -3,6 +3,7 @@ fuzz_targets = connection+tests/fuzz/connection_seeds.c+tests/soft/bare.c
 fuzz_targets += mpa
 fuzz_targets += qp_addr
 fuzz_targets += rdmap
+fuzz_targets += remote+tests/soft/bare.c
 fuzz_targets += stream
 
 FUZZ_CC = clang

@@ -1,5 +1,6 @@
 #include "tests/soft/bare.h"
 
+#include <poll.h>
 #include <stdlib.h>
 
 const struct provider *const soft = &ibal__soft_provider;
@@ -24,6 +25,37 @@ static const struct adapter_upcalls upcalls = {
 	.cq_event = count_cq_event,
 	.async_event = count_async_event,
 };
+
+static bool drive_if_ready(struct soft_qp *qp)
+{
+	bool ready;
+
+	soft_qp_lock(qp);
+	/* poll() and epoll have the same bits for input and output. */
+	ready = qp->link.remote && qp->awaited &&
+		poll(&(struct pollfd){ .fd = qp->fd, .events = (short)qp->awaited }, 1, 0) > 0;
+	if (ready)
+		qp->transport->progress(qp);
+	soft_qp_unlock(qp);
+	return ready;
+}
+
+void bare_settle(struct soft_dev *dev)
+{
+	for (bool busy = !dev->local_prefix; busy;) {
+		busy = false;
+		pthread_mutex_lock(&dev->lock);
+		for (struct list *node = dev->qps.next; node != &dev->qps; node = node->next)
+			busy |= drive_if_ready(container_of(node, struct soft_qp, on_dev));
+		pthread_mutex_unlock(&dev->lock);
+	}
+}
+
+static int settled(struct ibv_qp *qp, int result)
+{
+	bare_settle(soft_dev_of(qp->context));
+	return result;
+}
 
 /* The device hangs tasks on objects, so each native has one, whose teardown destroys it. */
 struct holder {
@@ -122,6 +154,7 @@ int bare_destroy_qp(struct ibv_qp *qp)
 struct bare *bare_open(const char *name, unsigned options)
 {
 	struct ibv_srq_init_attr srq = { .attr = { .max_wr = BARE_DEPTH, .max_sge = 1 } };
+	const char *join = getenv("IBAL_TEST_JOIN");
 	struct bare *bare = calloc(1, sizeof(*bare));
 	struct holder *holder;
 
@@ -135,6 +168,9 @@ struct bare *bare_open(const char *name, unsigned options)
 	require_msg(!soft->open(&bare->adapter, name), "%s", ibal_last_error());
 	commit(holder);
 	bare->dev = soft_dev_of(bare->adapter.context);
+	/* The device then takes every GID for that of another process. */
+	if ((options & BARE_SOCKETS) || (join && strcmp(join, "socket") == 0))
+		bare->dev->local_prefix = 0;
 	require_eq(soft->alloc_pd(&bare->adapter, &bare->pd), 0);
 	require_eq(soft->reg_mr(bare->pd, bare->bytes, BARE_SIZE, (uintptr_t)bare->bytes,
 				BARE_ACCESS, &bare->mr),
@@ -184,6 +220,7 @@ void bare_start(struct ibv_qp *qp, struct ibv_qp_attr path)
 					   IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
 					   IBV_QP_MAX_QP_RD_ATOMIC),
 		   0);
+	bare_settle(soft_dev_of(qp->context));
 }
 
 void bare_link(struct ibv_qp *a, struct ibv_qp *b)
@@ -196,7 +233,7 @@ void bare_fail(struct ibv_qp *qp)
 {
 	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_ERR };
 
-	require_eq(soft->modify_qp(qp, &attr, IBV_QP_STATE), 0);
+	require_eq(settled(qp, soft->modify_qp(qp, &attr, IBV_QP_STATE)), 0);
 }
 
 enum ibv_qp_state bare_state(struct ibv_qp *qp)
@@ -233,7 +270,7 @@ int bare_post(struct ibv_qp *qp, struct request *request)
 {
 	struct ibv_send_wr *bad;
 
-	return ibv_post_send(qp, &request->wr, &bad);
+	return settled(qp, ibv_post_send(qp, &request->wr, &bad));
 }
 
 int bare_do(struct bare *bare, enum ibv_wr_opcode opcode, uint64_t id)
@@ -249,8 +286,8 @@ int bare_recv_into(struct bare *bare, uint64_t id, uint32_t length, uint32_t lke
 	struct ibv_sge sge = { (uintptr_t)bare->bytes + BARE_SIZE / 2, length, lkey };
 	struct ibv_recv_wr wr = { .wr_id = id, .sg_list = &sge, .num_sge = 1 }, *bad;
 
-	return bare->b->srq ? ibv_post_srq_recv(bare->srq, &wr, &bad)
-			    : ibv_post_recv(bare->b, &wr, &bad);
+	return settled(bare->b, bare->b->srq ? ibv_post_srq_recv(bare->srq, &wr, &bad)
+					     : ibv_post_recv(bare->b, &wr, &bad));
 }
 
 int bare_recv(struct bare *bare, uint64_t id)
@@ -263,6 +300,7 @@ struct ibv_wc bare_expect(const char *file, int line, struct ibv_cq *cq, uint64_
 {
 	struct ibv_wc wc;
 
+	bare_settle(soft_dev_of(cq->context));
 	if (ibv_poll_cq(cq, 1, &wc) != 1)
 		test_fail_at(file, line, "there is no entry");
 	if (wc.wr_id != id || wc.status != status)
@@ -276,6 +314,7 @@ int bare_drain(struct ibv_cq *cq)
 	struct ibv_wc wc;
 	int count = 0;
 
+	bare_settle(soft_dev_of(cq->context));
 	while (ibv_poll_cq(cq, 1, &wc) == 1)
 		count++;
 	return count;

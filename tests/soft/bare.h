@@ -33,6 +33,7 @@ struct bare {
 enum bare_option {
 	BARE_SRQ = 1 << 0,	/* b receives from the SRQ */
 	BARE_UNLINKED = 1 << 1, /* a and b stay in INIT */
+	BARE_SOCKETS = 1 << 2,	/* links go through sockets, as with IBAL_TEST_JOIN=socket */
 };
 
 extern const struct provider *const soft;
@@ -52,6 +53,9 @@ void bare_start(struct ibv_qp *qp, struct ibv_qp_attr path);
 void bare_link(struct ibv_qp *a, struct ibv_qp *b);
 void bare_fail(struct ibv_qp *qp);
 enum ibv_qp_state bare_state(struct ibv_qp *qp);
+
+/* Drives links through sockets until they are quiet. The calls here that post or modify do it. */
+void bare_settle(struct soft_dev *dev);
 
 /* A signaled request for the first 8 bytes, whose remote side is the start of the second half. */
 struct request {

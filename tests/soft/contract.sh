@@ -2,6 +2,7 @@
 # contract.sh quirk|profile [GLOB...]: the contract suite on the soft device, once under each word
 # of that kind. Each word is one test here, and the suite's failures and skips are passed on.
 # With IBAL_TEST_JOIN=connect the pairs are connected over TCP, where requests end in mid-transfer.
+# With IBAL_TEST_JOIN=socket they are linked as between processes, where the same holds.
 set -euo pipefail
 kind=${1:?usage: contract.sh quirk|profile [GLOB...]}
 shift

@@ -199,8 +199,12 @@ static void link_in_a_child(struct ibv_qp_attr path)
 	struct bare *bare = bare_open("soft", BARE_UNLINKED);
 
 	/* The parent's QP is in the child's memory too, and must not answer. */
+	path.timeout = 1;
 	bare_start(bare->a, path);
-	require_no_answer(bare);
+	require_eq(bare_do(bare, IBV_WR_RDMA_WRITE, 1), 0);
+	bare_await_entry(bare, bare->cq_a);
+	expect(bare->cq_a, 1, IBV_WC_RETRY_EXC_ERR);
+	bare_close(bare);
 }
 
 TEST(a_forked_child_has_devices_of_its_own_though_the_registry_was_locked)

@@ -1,5 +1,6 @@
 /* The rig itself: opening, driving and closing it, and watching objects' lives. */
 #include "tests/support/rig.h"
+#include "al/provider/soft/soft.h"
 #include "tests/support/process.h"
 #include "tests/support/rig_bytes.h"
 
@@ -163,6 +164,14 @@ __attribute__((constructor)) static void load_drivers(void)
 		(void)!ibal_dev_list(NULL, 0);
 }
 
+static void link_through_sockets(struct rig *rig)
+{
+	require_ok(ibal_pin(rig->dev.obj, NULL));
+	/* The device then takes every GID for that of another process. */
+	soft_dev_of(ibal_dev_native(rig->dev))->local_prefix = 0;
+	require_ok(ibal_unpin(rig->dev.obj));
+}
+
 static void open_device(struct rig *rig, const char *name)
 {
 	const char *join = getenv("IBAL_TEST_JOIN");
@@ -180,6 +189,8 @@ static void open_device(struct rig *rig, const char *name)
 	if (rig->info.features & IBAL_DEV_SOFT) {
 		require_ok(ibal_soft_get_info(rig->dev, &soft));
 		rig->quirks = soft.quirks;
+		if (join && strcmp(join, "socket") == 0)
+			link_through_sockets(rig);
 	}
 
 	rig->pd_watch = rig_watch(rig, sizeof(struct watch), &pd_attr);

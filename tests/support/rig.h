@@ -12,7 +12,8 @@
  *	rig_close(rig);
  *
  * IBAL_DEVICE names the device ("soft"). Pairs are linked, unless IBAL_TEST_JOIN is "connect" or
- * the device cannot link: then they connect over IBAL_TEST_ADDRESS (127.0.0.1).
+ * the device cannot link: then they connect over IBAL_TEST_ADDRESS (127.0.0.1). With "socket",
+ * soft QPs are linked as if each were in a process of its own.
  *
  * An attr may be NULL, and the rig fills in the callbacks, the context and missing CQs. What it
  * returns is freed by rig_close(), so it can be read after the object has gone. Make objects from

@@ -20,12 +20,13 @@ static int control(const struct soft_cq *cq, int op, struct soft_qp *qp)
 
 void ibal__soft_qp_await(struct soft_qp *qp, int fd, uint32_t events)
 {
+	const int change = qp->awaited ? EPOLL_CTL_MOD : EPOLL_CTL_ADD;
+
 	qp->fd = fd;
 	qp->awaited = events;
 	for (size_t i = 0; i < ARRAY_SIZE(qp->polled); i++) {
 		if (qp->polled[i].parked_in)
-			control(qp->polled[i].parked_in, events ? EPOLL_CTL_MOD : EPOLL_CTL_DEL,
-				qp);
+			control(qp->polled[i].parked_in, events ? change : EPOLL_CTL_DEL, qp);
 	}
 }
 
@@ -95,7 +96,7 @@ void ibal__soft_cq_progress(struct soft_cq *cq)
 	pthread_mutex_unlock(&cq->progress_lock);
 }
 
-void ibal__soft_cq_start_driving(struct soft_cq *cq, struct soft_polled *polled)
+static void start_driving(struct soft_cq *cq, struct soft_polled *polled)
 {
 	pthread_mutex_lock(&cq->progress_lock);
 	list_append(&cq->polled, &polled->node);
@@ -103,7 +104,7 @@ void ibal__soft_cq_start_driving(struct soft_cq *cq, struct soft_polled *polled)
 	pthread_mutex_unlock(&cq->progress_lock);
 }
 
-void ibal__soft_cq_stop_driving(struct soft_cq *cq, struct soft_polled *polled)
+static void stop_driving(struct soft_cq *cq, struct soft_polled *polled)
 {
 	pthread_mutex_lock(&cq->progress_lock);
 	if (polled->parked_in || list_linked(&polled->node))
@@ -113,4 +114,17 @@ void ibal__soft_cq_stop_driving(struct soft_cq *cq, struct soft_polled *polled)
 	polled->parked_in = NULL;
 	list_remove(&polled->node);
 	pthread_mutex_unlock(&cq->progress_lock);
+}
+
+void ibal__soft_qp_start_driving(struct soft_qp *qp)
+{
+	start_driving(soft_cq_of(qp->ibv.send_cq), &qp->polled[0]);
+	if (qp->ibv.recv_cq != qp->ibv.send_cq)
+		start_driving(soft_cq_of(qp->ibv.recv_cq), &qp->polled[1]);
+}
+
+void ibal__soft_qp_stop_driving(struct soft_qp *qp)
+{
+	stop_driving(soft_cq_of(qp->ibv.send_cq), &qp->polled[0]);
+	stop_driving(soft_cq_of(qp->ibv.recv_cq), &qp->polled[1]);
 }

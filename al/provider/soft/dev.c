@@ -9,7 +9,6 @@
 
 /* Locally administered, and "soft" in ASCII. */
 #define GUID UINT64_C(0x02000000736f6674)
-#define UNIQUE_LOCAL_PREFIX 0xfd
 #define PHYS_STATE_LINK_UP 5
 
 static const struct ibal_dev_info listing = {
@@ -103,7 +102,6 @@ static int open_device(struct adapter *adapter, const char *name)
 	err = ibal__soft_random(dev->gid.raw, sizeof(dev->gid.raw));
 	if (err)
 		return ibal_set_error(err, "cannot open %s: getrandom: %s", name, strerror(-err));
-	dev->gid.raw[0] = UNIQUE_LOCAL_PREFIX;
 	err = ibal__soft_register(dev);
 	if (err == -ENODEV)
 		return ibal_set_error(err,

@@ -1,5 +1,6 @@
 /*
- * The transport that joins two QPs of one process: finding the peer, and waiting for it.
+ * The transport that joins two QPs of one process: finding the peer, and waiting for it. The
+ * transport in remote/ uses the same waits, and ends a QP in the same ways.
  *
  * A send runs to its end inside the post, or inside the peer's call that lets it proceed. Nothing
  * is ever under way when the next one starts, which satisfies every fence.
@@ -8,6 +9,7 @@
 #include <string.h>
 
 #include "al/provider/soft/parts.h"
+#include "al/provider/soft/request.h"
 
 #define RNR_RETRY_FOREVER 7
 #define ACK_TIMEOUT_UNIT_NS UINT64_C(4096)
@@ -34,26 +36,18 @@ static bool may_wait(struct soft_qp *qp, uint64_t limit_ns)
 	if (now >= qp->link.deadline)
 		return false;
 	left_ms = (qp->link.deadline - now + NS_PER_MS - 1) / NS_PER_MS;
-	ibal_task_set_timer(&qp->link.timer, left_ms < INT_MAX ? (int)left_ms : INT_MAX);
+	ibal_task_set_timer(&qp->link.task, left_ms < INT_MAX ? (int)left_ms : INT_MAX);
 	return true;
 }
 
-static void stop_waiting(struct soft_qp *qp)
-{
-	if (likely(!qp->link.deadline))
-		return;
-	qp->link.deadline = 0;
-	ibal_task_set_timer(&qp->link.timer, -1);
-}
-
-static bool may_retry(struct soft_qp *qp, enum ibv_wc_status status)
+bool ibal__soft_link_may_retry(struct soft_qp *qp, enum ibv_wc_status status, uint8_t rnr_timer)
 {
 	const struct ibv_qp_attr *attr = &qp->attr;
 
 	if (status == IBV_WC_RNR_RETRY_EXC_ERR)
-		return attr->rnr_retry == RNR_RETRY_FOREVER ||
-		       may_wait(qp,
-				attr->rnr_retry * rnr_delay_ns(qp->link.peer->attr.min_rnr_timer));
+		return !soft_has(qp->dev, IBAL_SOFT_NO_RNR) &&
+		       (attr->rnr_retry == RNR_RETRY_FOREVER ||
+			may_wait(qp, attr->rnr_retry * rnr_delay_ns(rnr_timer)));
 	if (status != IBV_WC_RETRY_EXC_ERR || qp->link.peer || qp->link.unreachable)
 		return false;
 	return !attr->timeout ||
@@ -64,7 +58,7 @@ static void unlink_qp(struct soft_qp *qp)
 {
 	qp->link.peer = NULL;
 	qp->link.unreachable = true;
-	stop_waiting(qp);
+	soft_stop_waiting(qp);
 }
 
 /* Unlink them first, so that what each has queued is flushed, and not tried on the other. */
@@ -84,6 +78,7 @@ void ibal__soft_link_cut(struct soft_qp *qp)
 		return;
 	ibal__soft_qp_raise(qp, IBV_EVENT_QP_FATAL);
 	if (!peer) {
+		qp->link.cut = true;
 		ibal__soft_qp_fail(qp);
 		return;
 	}
@@ -92,38 +87,39 @@ void ibal__soft_link_cut(struct soft_qp *qp)
 	fail_both(qp, peer);
 }
 
-static bool is_refusal(enum ibv_wc_status status)
-{
-	return status == IBV_WC_REM_INV_REQ_ERR || status == IBV_WC_REM_ACCESS_ERR ||
-	       status == IBV_WC_REM_OP_ERR;
-}
-
 /* Over TCP a send or a write is complete before the peer has seen it. */
 static bool succeeds_blindly(const struct soft_qp *qp, enum ibv_wc_status status)
 {
 	if (status == IBV_WC_RNR_RETRY_EXC_ERR)
 		return soft_has(qp->dev, IBAL_SOFT_NO_RNR);
-	return soft_has(qp->dev, IBAL_SOFT_EARLY_SUCCESS) && is_refusal(status) &&
+	return soft_has(qp->dev, IBAL_SOFT_EARLY_SUCCESS) && soft_is_refusal(status) &&
 	       !soft_fetches(soft_send_at(qp, qp->sq.head)->opcode);
 }
 
-/* Returns false if the oldest send is to wait. */
-static bool handle_failure(struct soft_qp *qp, enum ibv_wc_status status)
+void ibal__soft_link_give_up(struct soft_qp *qp, enum ibv_wc_status status)
 {
 	struct soft_qp *peer = qp->link.peer;
 
 	if (succeeds_blindly(qp, status)) {
 		ibal__soft_send_complete(qp, IBV_WC_SUCCESS);
 		ibal__soft_link_cut(qp);
-		return true;
+		return;
 	}
-	if (may_retry(qp, status))
-		return false;
 	ibal__soft_send_complete(qp, status);
-	if (peer && is_refusal(status))
+	if (peer && soft_is_refusal(status))
 		fail_both(qp, peer);
 	else
 		ibal__soft_qp_fail(qp);
+}
+
+/* Returns false if the oldest send is to wait. */
+static COLD bool handle_failure(struct soft_qp *qp, enum ibv_wc_status status)
+{
+	const struct soft_qp *peer = qp->link.peer;
+
+	if (ibal__soft_link_may_retry(qp, status, peer ? peer->attr.min_rnr_timer : 0))
+		return false;
+	ibal__soft_link_give_up(qp, status);
 	return true;
 }
 
@@ -158,7 +154,7 @@ static void kick(struct soft_qp *qp)
 
 		status = ibal__soft_link_execute(qp, soft_send_at(qp, qp->sq.head));
 		if (likely(status == IBV_WC_SUCCESS)) {
-			stop_waiting(qp);
+			soft_stop_waiting(qp);
 			ibal__soft_send_complete(qp, status);
 		} else if (!handle_failure(qp, status)) {
 			return;
@@ -190,20 +186,23 @@ const struct soft_transport ibal__soft_link_transport = {
 	.shutdown = shutdown_link,
 };
 
-static void on_timer(void *arg, unsigned reasons)
+static void run(void *arg, unsigned reasons)
 {
 	struct soft_qp *qp = arg;
 
 	(void)reasons;
 	soft_qp_lock(qp);
-	kick(qp);
+	if (qp->link.remote)
+		qp->transport->progress(qp);
+	else
+		kick(qp);
 	soft_qp_unlock(qp);
 }
 
 void ibal__soft_link_init(struct soft_qp *qp)
 {
 	qp->transport = &ibal__soft_link_transport;
-	ibal_task_init(&qp->link.timer, qp->ibv.qp_context, IBAL_TASK_WHILE_CLOSING, on_timer, qp);
+	ibal_task_init(&qp->link.task, qp->ibv.qp_context, IBAL_TASK_WHILE_CLOSING, run, qp);
 }
 
 static bool is_addressed_to(const struct soft_qp *qp, const struct soft_qp *other)
@@ -231,8 +230,8 @@ static void pair(struct soft_qp *qp, struct soft_qp *peer)
 	}
 	qp->link.peer = peer;
 	peer->link.peer = qp;
-	stop_waiting(qp);
-	stop_waiting(peer);
+	soft_stop_waiting(qp);
+	soft_stop_waiting(peer);
 	kick(peer);
 	kick(qp);
 }

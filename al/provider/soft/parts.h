@@ -17,6 +17,8 @@ void ibal__soft_unregister(struct soft_dev *dev);
 void ibal__soft_registry_lock(void);
 void ibal__soft_registry_unlock(void);
 struct soft_dev *ibal__soft_registry_find(const union ibv_gid *gid);
+/* Whether the GID could be that of a soft device in another process. It takes no lock. */
+bool ibal__soft_is_remote(const struct soft_dev *dev, const union ibv_gid *gid);
 void ibal__soft_dev_lose(struct soft_dev *dev);
 void ibal__soft_unplug(struct soft_dev *dev);
 
@@ -50,8 +52,9 @@ uint32_t ibal__soft_cq_release(struct soft_cq *cq);
 
 /* cq_progress.c */
 void ibal__soft_cq_progress(struct soft_cq *cq);
-void ibal__soft_cq_start_driving(struct soft_cq *cq, struct soft_polled *polled);
-void ibal__soft_cq_stop_driving(struct soft_cq *cq, struct soft_polled *polled);
+/* Whether polls of its CQs drive the QP. Call these with no lock held. */
+void ibal__soft_qp_start_driving(struct soft_qp *qp);
+void ibal__soft_qp_stop_driving(struct soft_qp *qp);
 
 /* rq.c */
 int ibal__soft_ring_init(struct soft_ring *ring, uint32_t depth, size_t entry_size);
@@ -91,8 +94,23 @@ void ibal__soft_link_init(struct soft_qp *qp);
 void ibal__soft_link_join(struct soft_qp *qp, const union ibv_gid *gid, uint32_t qp_num);
 /* Fails a QP of any transport, and its linked peer. */
 void ibal__soft_link_cut(struct soft_qp *qp);
+/* Whether the oldest send, which has met this status, waits. If so, the link's timer is set. */
+bool ibal__soft_link_may_retry(struct soft_qp *qp, enum ibv_wc_status status, uint8_t rnr_timer);
+/* Completes the oldest send, which has met this status, and fails the QP. */
+void ibal__soft_link_give_up(struct soft_qp *qp, enum ibv_wc_status status);
 /* Carries out a send on qp->link.peer. IBV_WC_RNR_RETRY_EXC_ERR: no receive, and nothing done. */
 enum ibv_wc_status ibal__soft_link_execute(struct soft_qp *qp, const struct soft_send *send);
+
+/* remote/drive.c. For a locked QP that is about to take these attributes, and move to RTR. */
+int ibal__remote_link(struct soft_qp *qp, const struct ibv_qp_attr *attr);
+
+static inline void soft_stop_waiting(struct soft_qp *qp)
+{
+	if (likely(!qp->link.deadline))
+		return;
+	qp->link.deadline = 0;
+	ibal_task_set_timer(&qp->link.task, -1);
+}
 
 static inline bool soft_is_injecting(const struct soft_dev *dev)
 {

@@ -4,9 +4,6 @@
 
 #include "al/provider/soft/parts.h"
 
-/* The opcodes that the device has are the first seven. */
-#define LAST_OPCODE ((unsigned)IBV_WR_ATOMIC_FETCH_AND_ADD)
-
 static int copy_inline(struct soft_send *send, const struct ibv_send_wr *wr, uint32_t room)
 {
 	for (int i = 0; i < wr->num_sge; i++) {
@@ -24,7 +21,7 @@ static int copy_inline(struct soft_send *send, const struct ibv_send_wr *wr, uin
 
 static void copy_target(struct soft_send *send, const struct ibv_send_wr *wr)
 {
-	if (wr->opcode == IBV_WR_ATOMIC_CMP_AND_SWP || wr->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
+	if (soft_is_atomic(wr->opcode)) {
 		send->remote_addr = wr->wr.atomic.remote_addr;
 		send->rkey = wr->wr.atomic.rkey;
 		send->compare_add = wr->wr.atomic.compare_add;
@@ -39,7 +36,7 @@ static int enqueue(struct soft_qp *qp, const struct ibv_send_wr *wr)
 {
 	struct soft_send *send = soft_ring_at(&qp->sq, qp->sq.tail);
 
-	if (unlikely((unsigned)wr->opcode > LAST_OPCODE ||
+	if (unlikely((unsigned)wr->opcode > SOFT_LAST_OPCODE ||
 		     (uint32_t)wr->num_sge > qp->attr.cap.max_send_sge))
 		return -EINVAL;
 	if (unlikely(soft_ring_count(&qp->sq) == qp->sq.depth))

@@ -62,6 +62,7 @@ static void free_qp(struct soft_qp *qp)
 	free(qp->sq.entries);
 	free(qp->rq.entries);
 	free(qp->srq_copy);
+	free(qp->link.remote);
 	free(qp);
 }
 
@@ -169,23 +170,14 @@ int ibal__soft_qp_attach(struct soft_qp *qp, const struct soft_transport *transp
 	soft_qp_unlock(qp);
 	if (!fresh)
 		return -EINVAL;
-	if (!transport->progress)
-		return 0;
-	ibal__soft_cq_start_driving(soft_cq_of(qp->ibv.send_cq), &qp->polled[0]);
-	if (qp->ibv.recv_cq != qp->ibv.send_cq)
-		ibal__soft_cq_start_driving(soft_cq_of(qp->ibv.recv_cq), &qp->polled[1]);
+	if (transport->progress)
+		ibal__soft_qp_start_driving(qp);
 	return 0;
-}
-
-static void leave_cqs(struct soft_qp *qp)
-{
-	ibal__soft_cq_stop_driving(soft_cq_of(qp->ibv.send_cq), &qp->polled[0]);
-	ibal__soft_cq_stop_driving(soft_cq_of(qp->ibv.recv_cq), &qp->polled[1]);
 }
 
 void ibal__soft_qp_detach(struct soft_qp *qp)
 {
-	leave_cqs(qp);
+	ibal__soft_qp_stop_driving(qp);
 	soft_qp_lock(qp);
 	ibal__soft_qp_fail(qp);
 	qp->transport = &ibal__soft_link_transport;
@@ -215,7 +207,7 @@ int ibal__soft_destroy_qp(struct ibv_qp *native)
 		ibal__soft_cq_forget_entries(soft_cq_of(native->recv_cq), qp);
 	}
 
-	leave_cqs(qp);
+	ibal__soft_qp_stop_driving(qp);
 	if (native->srq)
 		ibal__soft_srq_forget(soft_srq_of(native->srq), qp);
 

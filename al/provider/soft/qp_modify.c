@@ -13,7 +13,6 @@
 	 IBV_QP_MAX_QP_RD_ATOMIC)
 #define RUNNING_FIELDS (IBV_QP_CUR_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_MIN_RNR_TIMER)
 
-#define MAX_TIMER_CODE 31
 #define MAX_RETRIES 7
 
 static const struct {
@@ -78,7 +77,7 @@ static bool path_is_legal(const struct ibv_qp_attr *attr)
 static bool values_are_legal(const struct ibv_qp_attr *attr, int mask)
 {
 	return attr->port_num == SOFT_PORT && attr->pkey_index == 0 &&
-	       attr->timeout <= MAX_TIMER_CODE && attr->min_rnr_timer <= MAX_TIMER_CODE &&
+	       attr->timeout <= SOFT_MAX_TIMER_CODE && attr->min_rnr_timer <= SOFT_MAX_TIMER_CODE &&
 	       attr->retry_cnt <= MAX_RETRIES && attr->rnr_retry <= MAX_RETRIES &&
 	       attr->max_rd_atomic <= SOFT_MAX_RD_ATOMIC &&
 	       attr->max_dest_rd_atomic <= SOFT_MAX_RD_ATOMIC &&
@@ -105,6 +104,12 @@ static int modify(struct soft_qp *qp, const struct ibv_qp_attr *attr, int mask)
 		return -EINVAL;
 	next.sq_psn &= SOFT_24_BITS;
 	next.rq_psn &= SOFT_24_BITS;
+	if (to == IBV_QPS_RTR && ibal__soft_is_remote(qp->dev, &next.ah_attr.grh.dgid)) {
+		int err = ibal__remote_link(qp, &next);
+
+		if (err)
+			return err;
+	}
 	qp->attr = next;
 	if (qp->state == IBV_QPS_ERR)
 		ibal__soft_qp_flush_again(qp);
@@ -128,9 +133,13 @@ int ibal__soft_modify_qp(struct ibv_qp *native, const struct ibv_qp_attr *attr, 
 	if (!err)
 		native->state = qp->state;
 	soft_qp_unlock(qp);
-	if (!err && (mask & IBV_QP_DEST_QPN))
+	if (err || !(mask & IBV_QP_DEST_QPN))
+		return err;
+	if (qp->link.remote)
+		ibal__soft_qp_start_driving(qp);
+	else
 		ibal__soft_link_join(qp, &attr->ah_attr.grh.dgid, attr->dest_qp_num);
-	return err;
+	return 0;
 }
 
 int ibal__soft_query_qp(struct ibv_qp *native, struct ibv_qp_attr *attr)

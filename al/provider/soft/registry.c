@@ -1,14 +1,19 @@
-/* The soft devices of the process: finding a QP's peer by GID, and unplugging. */
+/*
+ * The soft devices of the process: finding a QP's peer by GID, and unplugging. Their GIDs share
+ * the first half, so a GID shows whether its device is, or was, in this process.
+ */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "al/provider/soft/parts.h"
 
+#define UNIQUE_LOCAL_PREFIX 0xfd
 #define GID_SUFFIX_AT (sizeof(union ibv_gid) - sizeof(uint32_t))
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct soft_table devices; /* by gid_suffix */
+static __be64 local_prefix;	  /* from the first device's random GID */
 static struct unit {
 	struct list devices; /* all zeros until the first is opened */
 	bool unplugged;
@@ -22,6 +27,7 @@ static void start_afresh(void)
 	pthread_mutex_init(&lock, NULL);
 	free(atomic_exchange(&devices.slots, NULL));
 	devices.count = 0;
+	local_prefix = 0;
 	memset(units, 0, sizeof(units));
 }
 
@@ -40,6 +46,10 @@ static int add(struct soft_dev *dev)
 	if (ibal__soft_table_reserve(&devices, &outgrown))
 		return -ENOMEM;
 	free(outgrown);
+	dev->gid.raw[0] = UNIQUE_LOCAL_PREFIX;
+	if (!local_prefix)
+		local_prefix = dev->gid.global.subnet_prefix;
+	dev->gid.global.subnet_prefix = dev->local_prefix = local_prefix;
 	while (!soft_table_insert(&devices, &dev->gid_suffix))
 		dev->gid_suffix++;
 	memcpy(dev->gid.raw + GID_SUFFIX_AT, &dev->gid_suffix, sizeof(dev->gid_suffix));
@@ -98,6 +108,11 @@ struct soft_dev *ibal__soft_registry_find(const union ibv_gid *gid)
 	struct soft_dev *dev = found ? container_of(found, struct soft_dev, gid_suffix) : NULL;
 
 	return dev && !memcmp(dev->gid.raw, gid->raw, sizeof(gid->raw)) ? dev : NULL;
+}
+
+bool ibal__soft_is_remote(const struct soft_dev *dev, const union ibv_gid *gid)
+{
+	return gid->raw[0] == UNIQUE_LOCAL_PREFIX && gid->global.subnet_prefix != dev->local_prefix;
 }
 
 void ibal__soft_dev_lose(struct soft_dev *dev)

@@ -5,7 +5,8 @@
  *   them;
  * - memory (mem.c) turns keys and addresses into checked pointers, and copies nothing, so that a
  *   transport can use any function to copy, one that checksums too;
- * - a transport, one for each QP, carries out the requests. link.c is the one that QPs start with.
+ * - a transport, one for each QP, carries out the requests. link.c is the one that QPs start
+ *   with, remote/ links a QP to one in another process, and iwarp/ connects it by address.
  *
  * Quirks and faults act in the queues, so every transport has them.
  *
@@ -17,6 +18,7 @@
 
 #include <ibal/soft.h>
 #include <pthread.h>
+#include <string.h>
 #include <sys/uio.h>
 
 #include "al/provider/provider.h"
@@ -35,8 +37,11 @@
 #define SOFT_MAX_INLINE 1024
 #define SOFT_MAX_RD_ATOMIC 128
 #define SOFT_MAX_MESSAGE (UINT32_C(1) << 31)
+#define SOFT_MAX_TIMER_CODE 31
 #define SOFT_COMP_VECTORS 8
 #define SOFT_24_BITS 0xffffffu /* of a QP number or a PSN */
+/* The opcodes that the device has are the first seven. */
+#define SOFT_LAST_OPCODE ((unsigned)IBV_WR_ATOMIC_FETCH_AND_ADD)
 
 /* What the words of the device's name ask for. */
 struct soft_config {
@@ -76,8 +81,9 @@ struct soft_dev {
 	uint32_t freed_key, freed_qp_nums[32], freed_qp_count;
 
 	uint32_t gid_suffix; /* its last four bytes, by which the registry finds it */
+	__be64 local_prefix; /* the first half of every GID in this process */
 	struct list on_unit;
-	atomic_uint connections; /* QPs whose transport is not the link */
+	atomic_uint connections; /* QPs that are connected by address */
 	struct soft_faults faults;
 	struct ibal_task deferred_task;
 	atomic_bool deferred_due;
@@ -183,12 +189,15 @@ struct soft_transport {
 	void (*shutdown)(struct soft_qp *qp);
 };
 
-/* The state of the transport that joins two QPs of one process. */
+/* The state of a linked QP. */
 struct soft_link {
-	struct soft_qp *peer; /* while each names the other, and neither has failed */
-	bool unreachable;     /* no peer will ever answer */
-	uint64_t deadline;    /* of the oldest send, if it waits for a limited time; else 0 */
-	struct ibal_task timer;
+	struct soft_qp
+		*peer; /* in this process, while each names the other and neither has failed */
+	struct remote *remote; /* if the peer is in another process; freed with the QP */
+	bool unreachable;      /* no peer will ever answer */
+	bool cut;	       /* a peer in another process is to fail too */
+	uint64_t deadline;     /* of the oldest send, if it waits for a limited time; else 0 */
+	struct ibal_task task; /* for the deadline, and the socket to another process */
 };
 
 enum soft_queue {
@@ -291,11 +300,15 @@ static inline void soft_ring_rewind(struct soft_ring *ring)
 		ring->base = ring->tail;
 }
 
+static inline bool soft_is_atomic(enum ibv_wr_opcode opcode)
+{
+	return opcode == IBV_WR_ATOMIC_CMP_AND_SWP || opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
+}
+
 /* Whether a request writes to its own buffers, and so counts against the read depths. */
 static inline bool soft_fetches(enum ibv_wr_opcode opcode)
 {
-	return opcode == IBV_WR_RDMA_READ || opcode == IBV_WR_ATOMIC_CMP_AND_SWP ||
-	       opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
+	return opcode == IBV_WR_RDMA_READ || soft_is_atomic(opcode);
 }
 
 /* ---- For transports. The QP is locked, unless it says otherwise. ---- */
@@ -350,6 +363,14 @@ struct soft_span {
 	unsigned count;
 	struct iovec iov[SOFT_MAX_SGE];
 };
+
+static inline void soft_scatter(const struct soft_span *span, const uint8_t *bytes)
+{
+	for (unsigned i = 0; i < span->count; i++) {
+		memcpy(span->iov[i].iov_base, bytes, span->iov[i].iov_len);
+		bytes += span->iov[i].iov_len;
+	}
+}
 
 /* Part of a request's own buffers, which must lie within its length. false: a bad lkey. */
 bool ibal__soft_map_send(struct soft_qp *qp, const struct soft_send *send, uint64_t offset,

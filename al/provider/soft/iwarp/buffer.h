@@ -26,6 +26,18 @@ static inline bool iwarp_buffer_borrow(struct iwarp_buffer *buffer, struct soft_
 	return buffer->block;
 }
 
+/* Sees to it that the frame at the start, however long, will fit. */
+static inline void iwarp_buffer_make_room(struct iwarp_buffer *buffer)
+{
+	size_t count = iwarp_buffer_count(buffer);
+
+	if (buffer->start + MPA_FRAME_MAX <= IWARP_BUFFER_SIZE)
+		return;
+	memmove(buffer->block, buffer->block + buffer->start, count);
+	buffer->start = 0;
+	buffer->end = count;
+}
+
 /* Empties the buffer, and gives back its block if it has one. */
 static inline void iwarp_buffer_return(struct iwarp_buffer *buffer, struct soft_dev *dev)
 {

@@ -2,7 +2,6 @@
  * Moving bytes between the buffers and the socket. The dispatcher, a post and a poll all do it, a
  * bounded amount at a time; the watch is level-triggered, so what one leaves the dispatcher finds.
  */
-#include <string.h>
 #include <sys/epoll.h>
 
 #include "al/provider/soft/iwarp/conn.h"
@@ -32,17 +31,6 @@ static void transmit(struct iwarp_conn *conn)
 	tx->unfinished = true;
 }
 
-static void make_room(struct iwarp_buffer *buffer)
-{
-	size_t count = iwarp_buffer_count(buffer);
-
-	if (buffer->start + MPA_FRAME_MAX <= IWARP_BUFFER_SIZE)
-		return;
-	memmove(buffer->block, buffer->block + buffer->start, count);
-	buffer->start = 0;
-	buffer->end = count;
-}
-
 static void receive(struct iwarp_conn *conn)
 {
 	struct iwarp_buffer *buffer = &conn->rx.buffer;
@@ -52,7 +40,7 @@ static void receive(struct iwarp_conn *conn)
 		ibal__iwarp_lost(conn, -ENOMEM);
 		return;
 	}
-	make_room(buffer);
+	iwarp_buffer_make_room(buffer);
 	got = tcp_recv(conn->fd, buffer->block + buffer->end, IWARP_BUFFER_SIZE - buffer->end);
 	if (got > 0) {
 		buffer->end += (size_t)got;

@@ -7,14 +7,6 @@
 
 #include "al/provider/soft/iwarp/conn.h"
 
-static void scatter(const struct soft_span *span, const uint8_t *bytes)
-{
-	for (unsigned i = 0; i < span->count; i++) {
-		memcpy(span->iov[i].iov_base, bytes, span->iov[i].iov_len);
-		bytes += span->iov[i].iov_len;
-	}
-}
-
 static enum iwarp_fault on_write(struct iwarp_conn *conn, const struct rdmap_segment *segment)
 {
 	static const enum iwarp_fault faults[] = {
@@ -73,7 +65,7 @@ static enum iwarp_fault on_send(struct iwarp_conn *conn, const struct rdmap_segm
 	} else if (unlikely(!ibal__soft_map_recv(conn->qp, recv, offset, end - offset, &span))) {
 		fail_recv(conn, IBV_WC_LOC_PROT_ERR, RDMAP_FAULT_STREAM, frame);
 	} else {
-		scatter(&span, segment->payload);
+		soft_scatter(&span, segment->payload);
 		if (segment->ddp.last)
 			complete_recv(conn, IBV_WC_RECV, (uint32_t)end,
 				      segment->opcode == RDMAP_SEND_SOLICITED);
@@ -160,7 +152,7 @@ static void place_answer(struct iwarp_conn *conn, const struct soft_send *send, 
 		ibal__iwarp_fail_request(conn, conn->qp->sq.head, IBV_WC_LOC_PROT_ERR);
 		return;
 	}
-	scatter(&span, bytes);
+	soft_scatter(&span, bytes);
 	conn->rx.fetched = last ? 0 : conn->rx.fetched + length;
 	if (last) {
 		conn->tx.fetches--;

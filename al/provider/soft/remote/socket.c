@@ -1,0 +1,224 @@
+#include "al/provider/soft/remote/socket.h"
+
+#include <inttypes.h>
+#include <signal.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "al/provider/soft/parts.h"
+
+#define SOCKET_FLAGS (SOCK_NONBLOCK | SOCK_CLOEXEC)
+/* One would do for the peer, but anyone can connect, and waits here until it is turned away. */
+#define BACKLOG 128
+#define OVERFLOW_UID 65534
+
+/*
+ * A forked child closes every socket, or it would hide its parent's death from the peers. The lock
+ * is innermost, and is held while a descriptor is open that the list does not lead to.
+ */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct list sockets = { .next = &sockets, .prev = &sockets };
+static pthread_once_t once = PTHREAD_ONCE_INIT;
+static int atfork_error;
+
+static void lock_sockets(void)
+{
+	pthread_mutex_lock(&lock);
+}
+
+static void unlock_sockets(void)
+{
+	pthread_mutex_unlock(&lock);
+}
+
+static void forget(int *fd)
+{
+	if (*fd >= 0)
+		close(*fd);
+	*fd = -1;
+}
+
+static void close_in_child(void)
+{
+	for (struct list *node = list_pop(&sockets); node; node = list_pop(&sockets)) {
+		struct remote_socket *sock = container_of(node, struct remote_socket, node);
+
+		forget(&sock->listener);
+		forget(&sock->fd);
+	}
+	unlock_sockets();
+}
+
+static void watch_forks(void)
+{
+	atfork_error = pthread_atfork(lock_sockets, unlock_sockets, close_in_child);
+}
+
+/* Closing would not do: a child that is being spawned has the descriptor until its exec. */
+static void hang_up(int *fd)
+{
+	if (*fd >= 0)
+		shutdown(*fd, SHUT_RDWR);
+	forget(fd);
+}
+
+static uint64_t mix(uint64_t hash, uint64_t word)
+{
+	hash ^= word;
+	return ibal__soft_rng_next(&hash);
+}
+
+/*
+ * Every user can list the names. They are hashes, so that one does not give away the GIDs, and with
+ * them the names that later QPs will need. The 1 is the version of the frames.
+ */
+socklen_t ibal__remote_address(const struct remote_end *listener, const struct remote_end *caller,
+			       struct sockaddr_un *address)
+{
+	uint64_t hash = mix(0, (uint64_t)listener->qp_num << 32 | caller->qp_num);
+	int length;
+
+	hash = mix(hash, listener->gid.global.subnet_prefix);
+	hash = mix(hash, listener->gid.global.interface_id);
+	hash = mix(hash, caller->gid.global.subnet_prefix);
+	hash = mix(hash, caller->gid.global.interface_id);
+	*address = (struct sockaddr_un){ .sun_family = AF_UNIX };
+	length = snprintf(address->sun_path + 1, sizeof(address->sun_path) - 1,
+			  "ibal-soft-1-%016" PRIx64, hash);
+	return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
+}
+
+static bool is_same_user(int fd)
+{
+	struct ucred peer;
+	socklen_t size = sizeof(peer);
+
+	if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) || peer.uid != geteuid())
+		return false;
+	/* A user namespace shows all users that it does not map as this one. kill() knows better.
+	 */
+	return peer.uid != OVERFLOW_UID || (peer.pid > 0 && !kill(peer.pid, 0));
+}
+
+static int listen_for(struct remote_socket *sock, const struct remote_end *own,
+		      const struct remote_end *peer)
+{
+	struct sockaddr_un address;
+	const socklen_t size = ibal__remote_address(own, peer, &address);
+
+	sock->listener = socket(AF_UNIX, SOCK_STREAM | SOCKET_FLAGS, 0);
+	if (sock->listener < 0 || bind(sock->listener, (struct sockaddr *)&address, size) ||
+	    listen(sock->listener, BACKLOG))
+		return -errno;
+	return 0;
+}
+
+/* It is no error if the peer is not listening: fd then stays closed. */
+static int call(struct remote_socket *sock, const struct remote_end *own,
+		const struct remote_end *peer)
+{
+	struct sockaddr_un address;
+	const socklen_t size = ibal__remote_address(peer, own, &address);
+
+	sock->fd = socket(AF_UNIX, SOCK_STREAM | SOCKET_FLAGS, 0);
+	if (sock->fd < 0)
+		return -errno;
+	if (connect(sock->fd, (struct sockaddr *)&address, size)) {
+		if (errno != ECONNREFUSED)
+			return -errno;
+		forget(&sock->fd);
+	} else if (!is_same_user(sock->fd)) {
+		hang_up(&sock->fd);
+	}
+	return 0;
+}
+
+/* The peer's connection, if it is in the backlog, replaces any that there is. */
+static int answer(struct remote_socket *sock)
+{
+	for (int i = 0; i <= BACKLOG; i++) {
+		int fd = accept4(sock->listener, NULL, NULL, SOCKET_FLAGS);
+
+		if (fd < 0)
+			return -errno;
+		if (is_same_user(fd)) {
+			hang_up(&sock->fd);
+			sock->fd = fd;
+			return 0;
+		}
+		hang_up(&fd);
+	}
+	return -EAGAIN;
+}
+
+static bool is_greater(const struct remote_end *a, const struct remote_end *b)
+{
+	const int order = memcmp(a->gid.raw, b->gid.raw, sizeof(a->gid.raw));
+
+	return order ? order > 0 : a->qp_num > b->qp_num;
+}
+
+/*
+ * Each end listens before it calls, so at least one call gets through. If both do, the lesser end's
+ * connection is the one to keep: the greater end refuses further calls, and then looks for it.
+ */
+static int meet(struct remote_socket *sock, const struct remote_end *own,
+		const struct remote_end *peer)
+{
+	int err = listen_for(sock, own, peer);
+
+	if (!err)
+		err = call(sock, own, peer);
+	if (err || sock->fd < 0)
+		return err;
+	if (is_greater(own, peer)) {
+		shutdown(sock->listener, SHUT_RD);
+		err = answer(sock);
+	}
+	hang_up(&sock->listener);
+	return err == -EAGAIN ? 0 : err;
+}
+
+int ibal__remote_meet(struct remote_socket *sock, const struct remote_end *own,
+		      const struct remote_end *peer)
+{
+	int err;
+
+	pthread_once(&once, watch_forks);
+	if (atfork_error)
+		return -atfork_error;
+	*sock = (struct remote_socket){ .listener = -1, .fd = -1 };
+	lock_sockets();
+	list_append(&sockets, &sock->node);
+	err = meet(sock, own, peer);
+	unlock_sockets();
+	if (err)
+		ibal__remote_close(sock);
+	return err;
+}
+
+int ibal__remote_accept(struct remote_socket *sock)
+{
+	int err;
+
+	lock_sockets();
+	err = answer(sock);
+	unlock_sockets();
+	return err;
+}
+
+void ibal__remote_stop_listening(struct remote_socket *sock)
+{
+	lock_sockets();
+	hang_up(&sock->listener);
+	unlock_sockets();
+}
+
+void ibal__remote_close(struct remote_socket *sock)
+{
+	lock_sockets();
+	hang_up(&sock->listener);
+	hang_up(&sock->fd);
+	list_remove(&sock->node);
+	unlock_sockets();
+}
