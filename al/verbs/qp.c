@@ -50,9 +50,9 @@ static int teardown(void *state)
 	if (err)
 		return err;
 	qp->parent_domain = NULL;
+	ibal__target_remove(qp->dev, &qp->target);
 	if (qp->ended_in != QP_INIT && !qp->end_told)
 		ibal__qp_log_end(qp);
-	ibal__target_remove(qp->dev, &qp->target);
 	for (size_t i = 0; i < ARRAY_SIZE(queues); i++) {
 		ibal__cq_flush_all(queues[i]);
 		if (!queues[i]->member.shared)
