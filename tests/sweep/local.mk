@@ -20,5 +20,5 @@ tests_sweep_sweep_SOURCES += tests/sweep/wrappers.c
 if HAVE_RDMACM
 sweep_wrapped += -Wl,--wrap=rdma_create_event_channel,--wrap=rdma_create_id
 endif
-tests_sweep_sweep_LDADD = $(support_archive) libibal.a $(test_libs)
+tests_sweep_sweep_LDADD = $(support_archive) libibal.a $(test_libs) -ldl
 tests_sweep_sweep_LDFLAGS = $(sweep_wrapped)
