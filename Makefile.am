@@ -11,7 +11,7 @@ AM_CFLAGS = -std=gnu11 -pthread -fPIC -fvisibility=hidden -fexceptions -Wall -We
 AM_CXXFLAGS = -std=gnu++17 -pthread -Wall -Wextra $(SANITIZER_FLAGS)
 # The tools link as a user's program does. Tests may call any function of rdma-core.
 tool_ldadd = libibal.a $(USER_LIBS)
-LDADD = libibal.a $(RDMACM_LIBS) $(IBVERBS_LIBS) $(DL_LIBS)
+LDADD = libibal.a $(RDMACM_LIBS) $(IBVERBS_LIBS)
 
 # Append, never replace: several folders have a qp.o.
 ARFLAGS = qc

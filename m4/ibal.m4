@@ -28,8 +28,8 @@ AC_DEFUN([IBAL_WITH_RDMACM],
 	 AM_CONDITIONAL([HAVE_RDMACM], [test "$with_rdmacm" != no])])
 
 # IBAL_DLOPEN
-# Sets what a program needs beside the archive: USER_LIBS, or for pkg-config PC_REQUIRES, PC_CFLAGS
-# and DL_LIBS.
+# Sets what a program needs beside the archive: USER_LIBS, or for pkg-config PC_REQUIRES and
+# PC_CFLAGS.
 AC_DEFUN([IBAL_DLOPEN],
 	[AC_ARG_ENABLE([dlopen],
 		[AS_HELP_STRING([--enable-dlopen],
@@ -37,14 +37,13 @@ AC_DEFUN([IBAL_DLOPEN],
 		[], [enable_dlopen=no])
 	 AS_CASE([$enable_dlopen],
 		[yes], [AC_DEFINE([ENABLE_DLOPEN], [1], [Define to load rdma-core at first use.])
-			USER_LIBS=-ldl PC_CFLAGS="$IBVERBS_CFLAGS" DL_LIBS=-ldl],
+			PC_CFLAGS="$IBVERBS_CFLAGS"],
 		[no], [USER_LIBS="$RDMACM_LIBS $IBVERBS_LIBS"
 			PC_REQUIRES="$IBVERBS_MODULE $RDMACM_MODULE"],
 		[AC_MSG_ERROR([--enable-dlopen takes yes or no, not $enable_dlopen])])
 	 AC_SUBST([USER_LIBS])
 	 AC_SUBST([PC_REQUIRES])
 	 AC_SUBST([PC_CFLAGS])
-	 AC_SUBST([DL_LIBS])
 	 AM_CONDITIONAL([DLOPEN], [test "$enable_dlopen" = yes])])
 
 # IBAL_SANITIZER

@@ -650,7 +650,7 @@ static void end_reclaim(struct queue *const *queue)
 	biased_unlock(hold);
 }
 
-void ibal__cq_reclaim(struct queue *queue, ibal_reclaim_fn *on_reclaim)
+void ibal__cq_reclaim(struct queue *queue, ibal_reclaim_fn *on_reclaim, void *context)
 {
 	for (;;) {
 		struct batch batch;
@@ -665,7 +665,7 @@ void ibal__cq_reclaim(struct queue *queue, ibal_reclaim_fn *on_reclaim)
 
 		trace_batch(lent, &batch, count);
 		if (on_reclaim)
-			on_reclaim(batch.wc, count, queue->context);
+			on_reclaim(batch.wc, count, context);
 	}
 }
 

@@ -118,7 +118,7 @@ void ibal__cq_void(struct queue *queue);
 /* Takes back the requests from seq onwards, which the device has refused. Under the post lock. */
 void ibal__cq_retract(struct queue *queue, uint64_t seq);
 /* Passes the results of a paused queue to on_reclaim, which may be NULL. It calls the user. */
-void ibal__cq_reclaim(struct queue *queue, ibal_reclaim_fn *on_reclaim);
+void ibal__cq_reclaim(struct queue *queue, ibal_reclaim_fn *on_reclaim, void *context);
 
 /* Each returns false if there is nothing to wait for. Otherwise the waiter will be woken. */
 

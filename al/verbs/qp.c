@@ -24,13 +24,10 @@ static void closing(void *state)
 
 static void return_requests(struct qp *qp, struct queue *queue)
 {
-	if (qp->on_reclaim || queue == &qp->sq) {
-		ibal__cq_reclaim(queue, qp->on_reclaim);
-		return;
-	}
-	/* No handler runs any more, so nothing else reads the queue's context. */
-	queue->context = &qp->supplier;
-	ibal__cq_reclaim(queue, supplier_reclaim);
+	if (qp->on_reclaim || queue == &qp->sq)
+		ibal__cq_reclaim(queue, qp->on_reclaim, queue->context);
+	else
+		ibal__cq_reclaim(queue, supplier_reclaim, &qp->supplier);
 }
 
 /* It runs again from the top if the device needs time, or if on_reclaim throws. */

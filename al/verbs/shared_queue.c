@@ -374,7 +374,7 @@ static void end_reclaim(struct shared_queue *const *shared)
 	biased_unlock(hold);
 }
 
-bool ibal__shared_reclaim(struct shared_queue *shared, ibal_reclaim_fn *on_reclaim)
+bool ibal__shared_reclaim(struct shared_queue *shared, ibal_reclaim_fn *on_reclaim, void *context)
 {
 	const void *object = shared->poster.keys.object;
 	struct ibv_wc wc[BATCH];
@@ -389,7 +389,7 @@ bool ibal__shared_reclaim(struct shared_queue *shared, ibal_reclaim_fn *on_recla
 		if (reclaiming->poster.traced)
 			ibal__trace_completions(object, wc, addrs, count);
 		if (on_reclaim)
-			on_reclaim(wc, count, ibal_obj_context(object));
+			on_reclaim(wc, count, context);
 	}
 	return count != 0;
 }

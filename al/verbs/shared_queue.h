@@ -84,7 +84,7 @@ void ibal__shared_find_lost(struct shared_queue *shared);
 /* Flushes every buffer that is still posted, once the native SRQ has gone. */
 void ibal__shared_flush_all(struct shared_queue *shared);
 /* Passes a batch of orphans to on_reclaim, which may be NULL. Returns whether there were any. */
-bool ibal__shared_reclaim(struct shared_queue *shared, ibal_reclaim_fn *on_reclaim);
+bool ibal__shared_reclaim(struct shared_queue *shared, ibal_reclaim_fn *on_reclaim, void *context);
 /* Whether IBAL_EVENT_WRITABLE is due. It is not, afterwards. */
 bool ibal__shared_take_writable(struct shared_queue *shared);
 

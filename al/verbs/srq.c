@@ -5,27 +5,11 @@
 #define DEFAULT_DEPTH 1024
 #define RECLAIMS_PER_RUN 16
 
-/* ibal__shared_reclaim() passes on the user's context, and not ours. */
-static _Thread_local struct supplier *current_supplier;
-
-static void pass_to_supplier(const struct ibv_wc *wc, int count, void *context)
-{
-	(void)context;
-	supplier_reclaim(wc, count, current_supplier);
-}
-
-static void restore_supplier(struct supplier *const *outer)
-{
-	current_supplier = *outer;
-}
-
 static bool reclaim_batch(struct srq *srq)
 {
-	struct supplier *const outer ON_EXIT(restore_supplier) = current_supplier;
-
-	current_supplier = &srq->supplier;
-	return ibal__shared_reclaim(&srq->shared,
-				    srq->on_reclaim ? srq->on_reclaim : pass_to_supplier);
+	if (srq->on_reclaim)
+		return ibal__shared_reclaim(&srq->shared, srq->on_reclaim, ibal_obj_context(srq));
+	return ibal__shared_reclaim(&srq->shared, supplier_reclaim, &srq->supplier);
 }
 
 static void run(void *arg, unsigned reasons)

@@ -5,23 +5,17 @@ int ibal__ibverbs_create_unlocked_cq(struct adapter *adapter, int size, int comp
 				     bool notify, void *cq_context, struct ibv_cq **cq,
 				     struct ibv_td **domain)
 {
-	const struct verbs_dev *dev = adapter->private;
-	struct ibv_td_init_attr domain_attr = { 0 };
 	struct ibv_cq_init_attr_ex attr = {
 		.cqe = (uint32_t)size,
 		.cq_context = cq_context,
-		.channel = notify ? dev->channel : NULL,
 		.comp_vector = (uint32_t)comp_vector,
-		.wc_flags = IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_IMM | IBV_WC_EX_WITH_QP_NUM,
-		.comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS,
-		.flags = IBV_CREATE_CQ_ATTR_SINGLE_THREADED,
 	};
 	struct ibv_cq_ex *extended;
 	struct ibv_td *made;
 	int err;
 
 	errno = 0;
-	made = ibv_alloc_td(adapter->context, &domain_attr);
+	ibal__ibverbs_prepare_cq(adapter, notify, &attr, &made);
 	if (!made)
 		return verbs_errno();
 	extended = ibv_create_cq_ex(adapter->context, &attr);
