@@ -146,6 +146,12 @@ struct provider {
 	int (*reg_dmabuf_mr)(struct ibv_pd *pd, int fd, uint64_t offset, size_t length,
 			     uint64_t iova, unsigned access, struct ibv_mr **mr);
 	int (*dereg_mr)(struct ibv_mr *mr);
+	/*
+	 * Windows of type 2, on a device with IBAL_DEV_INVALIDATE. Posts bind and invalidate them.
+	 * A window is freed before the MR and the QP that it is bound to.
+	 */
+	int (*alloc_mw)(struct ibv_pd *pd, struct ibv_mw **mw);
+	int (*dealloc_mw)(struct ibv_mw *mw);
 
 	/*
 	 * cq_context, srq_context and qp_context are the states of the objects, so a provider can

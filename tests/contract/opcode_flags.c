@@ -1,4 +1,5 @@
 /* Each opcode of the table in docs/soft.md, with each set of flags, by its effect at the peer. */
+#include "al/provider/provider.h"
 #include "tests/contract/common.h"
 
 #define LENGTH 32
@@ -99,8 +100,9 @@ static void bind_window(struct cell *cell, struct end *owner)
 {
 	struct ibv_send_wr *bad, bind = { .opcode = IBV_WR_BIND_MW };
 
-	cell->window = ibv_alloc_mw(ibal_pd_native(cell->rig->pd), IBV_MW_TYPE_2);
-	require(cell->window);
+	struct ibv_pd *pd = ibal_pd_native(cell->rig->pd);
+
+	require_eq(ibal__provider_of(pd->context)->alloc_mw(pd, &cell->window), 0);
 	cell->rkey = ibv_inc_rkey(cell->window->rkey);
 	bind.bind_mw.mw = cell->window;
 	bind.bind_mw.rkey = cell->rkey;
@@ -255,7 +257,7 @@ static void check_cell(struct cell *cell)
 	if (cell->guarded)
 		require_eq(key_works(cell), refusal != 0);
 	if (cell->window)
-		require_eq(ibv_dealloc_mw(cell->window), 0);
+		require_eq(ibal__provider_of(cell->window->context)->dealloc_mw(cell->window), 0);
 	rig_destroy(&cell->a->watch);
 	rig_destroy(&cell->arrivals->watch);
 }

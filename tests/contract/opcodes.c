@@ -262,6 +262,7 @@ TEST(an_opcode_that_the_device_lacks_is_refused_and_the_qp_lives)
 		{ IBV_WR_ATOMIC_CMP_AND_SWP, IBAL_DEV_ATOMICS },
 		{ IBV_WR_ATOMIC_FETCH_AND_ADD, IBAL_DEV_ATOMICS },
 		{ IBV_WR_LOCAL_INV, IBAL_DEV_INVALIDATE },
+		{ IBV_WR_SEND_WITH_INV, IBAL_DEV_SEND_WITH_INV },
 		{ IBV_WR_TSO, 0 },
 	};
 	struct bench bench = open_bench();
@@ -272,11 +273,6 @@ TEST(an_opcode_that_the_device_lacks_is_refused_and_the_qp_lives)
 
 		if (!(bench.rig->info.features & needs[i].feature))
 			require_fails(end_post_send(bench.a, &wr), EOPNOTSUPP);
-	}
-	if (bench.rig->info.features & IBAL_DEV_SOFT) {
-		struct ibv_send_wr wr = make_send(IBV_WR_SEND_WITH_INV, &sge, NULL);
-
-		require_fails(end_post_send(bench.a, &wr), EOPNOTSUPP);
 	}
 	rig_exchange(bench.a, bench.b);
 	rig_close(bench.rig);

@@ -50,7 +50,7 @@ static void post_send(uint32_t number)
 	struct ibv_send_wr *bad;
 	struct request request;
 
-	bare_request(&request, bare, (number & 7) % (SOFT_LAST_OPCODE + 1), run.sends);
+	bare_request(&request, bare, (number & 7) % (IBV_WR_ATOMIC_FETCH_AND_ADD + 1), run.sends);
 	request.wr.send_flags |= number & 8 ? IBV_SEND_FENCE : 0;
 	request.sge[0] =
 		(struct ibv_sge){ (uintptr_t)memory, 8 * (number >> 4) * (number >> 4 & 7), KEY };
@@ -182,6 +182,8 @@ static void add_seed(enum ibv_wr_opcode opcode, bool srq)
 void fuzz_make_seeds(void)
 {
 	for (unsigned opcode = 0; opcode <= SOFT_LAST_OPCODE; opcode++) {
+		if (soft_is_local(opcode))
+			continue;
 		add_seed(opcode, false);
 		add_seed(opcode, true);
 	}

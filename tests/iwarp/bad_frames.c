@@ -252,7 +252,7 @@ TEST(an_unknown_version_opcode_or_queue_is_terminated)
 	rig_close(rig);
 }
 
-TEST(a_peer_cannot_invalidate_a_key)
+TEST(a_peer_cannot_invalidate_the_key_of_an_mr)
 {
 	begin();
 	refuse(a_tagged(RDMAP_SEND_INVALIDATE, target->rkey, 0, 8), RDMAP_FAULT_INVALIDATE);

@@ -66,6 +66,8 @@ int ibal__ibverbs_reg_mr(struct ibv_pd *pd, void *addr, size_t length, uint64_t 
 int ibal__ibverbs_reg_dmabuf_mr(struct ibv_pd *pd, int fd, uint64_t offset, size_t length,
 				uint64_t iova, unsigned access, struct ibv_mr **mr);
 int ibal__ibverbs_dereg_mr(struct ibv_mr *mr);
+int ibal__ibverbs_alloc_mw(struct ibv_pd *pd, struct ibv_mw **mw);
+int ibal__ibverbs_dealloc_mw(struct ibv_mw *mw);
 int ibal__ibverbs_create_cq(struct adapter *adapter, int size, int comp_vector, bool notify,
 			    void *cq_context, struct ibv_cq **cq);
 void ibal__ibverbs_prepare_cq(struct adapter *adapter, bool notify,

@@ -47,6 +47,18 @@ int ibal__ibverbs_dereg_mr(struct ibv_mr *mr)
 	return ibal__ibverbs_unmask(context, verbs_status(ibv_dereg_mr(mr)));
 }
 
+int ibal__ibverbs_alloc_mw(struct ibv_pd *pd, struct ibv_mw **mw)
+{
+	errno = 0;
+	*mw = ibv_alloc_mw(pd, IBV_MW_TYPE_2);
+	return *mw ? 0 : verbs_errno();
+}
+
+int ibal__ibverbs_dealloc_mw(struct ibv_mw *mw)
+{
+	return verbs_status(ibv_dealloc_mw(mw));
+}
+
 int ibal__ibverbs_create_cq(struct adapter *adapter, int size, int comp_vector, bool notify,
 			    void *cq_context, struct ibv_cq **cq)
 {

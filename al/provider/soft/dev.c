@@ -48,7 +48,8 @@ static void describe(struct adapter *adapter, const struct soft_dev *dev, const 
 	if (strlen(name) < sizeof(adapter->info.name))
 		memcpy(adapter->info.name, name, strlen(name) + 1);
 	if (!soft_has(dev, IBAL_SOFT_FEW_OPCODES))
-		adapter->info.features |= IBAL_DEV_IMMEDIATE | IBAL_DEV_ATOMICS;
+		adapter->info.features |= IBAL_DEV_IMMEDIATE | IBAL_DEV_ATOMICS |
+					  IBAL_DEV_INVALIDATE | IBAL_DEV_SEND_WITH_INV;
 	adapter->info.features |= IBAL_DEV_UNPINNED;
 	adapter->own_fabric = true;
 	adapter->traits = ADAPTER_SRQ_IN_ORDER;
@@ -131,6 +132,7 @@ static int close_device(struct adapter *adapter)
 	ibal__soft_unregister(dev);
 	ibal__soft_blocks_destroy(&dev->blocks);
 	free(dev->keys.slots);
+	free(dev->windows.slots);
 	free(dev->numbers.slots);
 	pthread_mutex_destroy(&dev->lock);
 	pthread_mutex_destroy(&dev->readers.lock);
@@ -144,6 +146,7 @@ static int close_device(struct adapter *adapter)
 static int query_device(struct adapter *adapter, struct ibv_device_attr *attr)
 {
 	bool atomics = adapter->info.features & IBAL_DEV_ATOMICS;
+	bool windows = adapter->info.features & IBAL_DEV_INVALIDATE;
 
 	*attr = (struct ibv_device_attr){
 		.node_guid = htobe64(GUID),
@@ -152,12 +155,14 @@ static int query_device(struct adapter *adapter, struct ibv_device_attr *attr)
 		.page_size_cap = ~UINT64_C(0xfff),
 		.max_qp = SOFT_MAX_QP,
 		.max_qp_wr = SOFT_MAX_WR,
-		.device_cap_flags = IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_SYS_IMAGE_GUID,
+		.device_cap_flags = IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_SYS_IMAGE_GUID |
+				    (windows ? IBV_DEVICE_MEM_WINDOW_TYPE_2B : 0),
 		.max_sge = SOFT_MAX_SGE,
 		.max_sge_rd = SOFT_MAX_SGE,
 		.max_cq = INT_MAX,
 		.max_cqe = SOFT_MAX_CQE,
 		.max_mr = SOFT_MAX_MR,
+		.max_mw = windows ? SOFT_MAX_MW : 0,
 		.max_pd = INT_MAX,
 		.max_qp_rd_atom = SOFT_MAX_RD_ATOMIC,
 		.max_res_rd_atom = SOFT_MAX_RD_ATOMIC * SOFT_MAX_QP,
@@ -218,6 +223,8 @@ const struct provider ibal__soft_provider = {
 	.dealloc_pd = ibal__soft_dealloc_pd,
 	.reg_mr = ibal__soft_reg_mr,
 	.dereg_mr = ibal__soft_dereg_mr,
+	.alloc_mw = ibal__soft_alloc_mw,
+	.dealloc_mw = ibal__soft_dealloc_mw,
 	.create_cq = ibal__soft_create_cq,
 	.resize_cq = ibal__soft_resize_cq,
 	.destroy_cq = ibal__soft_destroy_cq,

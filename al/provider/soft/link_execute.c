@@ -36,6 +36,8 @@ enum ibv_wc_status ibal__soft_link_execute(struct soft_qp *qp, const struct soft
 
 	if (unlikely(status != IBV_WC_SUCCESS))
 		return status;
+	if (unlikely(soft_is_local(send->opcode)))
+		return ibal__soft_execute_local(qp, send);
 	if (unlikely(!peer || qp->attr.sq_psn != peer->attr.rq_psn))
 		return IBV_WC_RETRY_EXC_ERR;
 	status = soft_admit(peer, send, &target);

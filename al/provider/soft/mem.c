@@ -23,12 +23,6 @@
 	(IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | REMOTE_WRITES | IBV_ACCESS_MW_BIND | \
 	 IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB | IBV_ACCESS_OPTIONAL_RANGE)
 
-struct soft_mr {
-	struct ibv_mr ibv;
-	uint64_t iova;
-	unsigned access;
-};
-
 int ibal__soft_alloc_pd(struct adapter *adapter, struct ibv_pd **pd)
 {
 	int err = soft_fault(soft_dev_of(adapter->context), IBAL_SOFT_CREATE, NULL);
@@ -68,32 +62,16 @@ static int fault_in(void *addr, size_t length, unsigned access)
 	return madvise(page, 0, advice) ? 0 : -EFAULT;
 }
 
-/*
- * The caller holds the device's lock, and has changed the table. A QP that is listed too late to be
- * waited for sees that change, by the list's lock.
- */
-static void wait_for_readers(struct soft_dev *dev)
-{
-	ibal__soft_qp_list_visit(&dev->readers, NULL);
-}
-
 static int publish(struct soft_dev *dev, struct soft_mr *mr)
 {
-	struct soft_slots *outgrown;
-	int err;
+	int err = dev->keys.count < SOFT_MAX_MR ? soft_reserve_key(dev, &dev->keys) : -ENOMEM;
 
-	if (dev->keys.count == SOFT_MAX_MR)
-		return -ENOMEM;
-	err = ibal__soft_table_reserve(&dev->keys, &outgrown);
 	if (err)
 		return err;
-	if (outgrown) {
-		wait_for_readers(dev);
-		free(outgrown);
-	}
 	if (soft_has(dev, IBAL_SOFT_REUSED_KEYS))
 		mr->ibv.lkey = dev->freed_key;
-	while (!mr->ibv.lkey || !soft_table_insert(&dev->keys, &mr->ibv.lkey)) {
+	while (!mr->ibv.lkey || soft_table_find(&dev->windows, mr->ibv.lkey >> SOFT_VARIANT_BITS) ||
+	       !soft_table_insert(&dev->keys, &mr->ibv.lkey)) {
 		err = ibal__soft_random(&mr->ibv.lkey, sizeof(mr->ibv.lkey));
 		if (err)
 			return err;
@@ -143,17 +121,18 @@ int ibal__soft_reg_mr(struct ibv_pd *pd, void *addr, size_t length, uint64_t iov
 
 int ibal__soft_dereg_mr(struct ibv_mr *native)
 {
+	struct soft_mr *mr = container_of(native, struct soft_mr, ibv);
 	struct soft_dev *dev = soft_dev_of(native->context);
-	int err = soft_begin_destroy(dev);
+	int err = mr->windows ? -EBUSY : soft_begin_destroy(dev);
 
 	if (err)
 		return err;
 	pthread_mutex_lock(&dev->lock);
 	soft_table_remove(&dev->keys, &native->lkey);
 	dev->freed_key = native->lkey;
-	wait_for_readers(dev);
+	soft_wait_for_readers(dev);
 	pthread_mutex_unlock(&dev->lock);
-	free(container_of(native, struct soft_mr, ibv));
+	free(mr);
 	return soft_destroyed(dev);
 }
 
@@ -161,21 +140,18 @@ static inline enum soft_denial map(struct soft_qp *qp, const struct ibv_pd *pd, 
 				   uint64_t addr, uint64_t length, unsigned access, void **memory)
 {
 	const struct soft_mr *mr;
-	const uint32_t *found;
 	uint64_t offset;
 
 	soft_qp_list_add(&qp->dev->readers, &qp->on_readers, qp);
-	found = soft_table_find(&qp->dev->keys, key);
-	if (unlikely(!found))
+	mr = soft_find_mr(qp->dev, key);
+	if (unlikely(!mr))
 		return SOFT_NO_SUCH_KEY;
-	mr = container_of(found, struct soft_mr, ibv.lkey);
 	if (unlikely(mr->ibv.pd != pd))
 		return SOFT_OTHER_PD;
 	if (unlikely(access & ~mr->access))
 		return SOFT_NO_RIGHT;
-	/* An address below the region wraps round to an offset beyond it. */
 	offset = addr - mr->iova;
-	if (unlikely(offset > mr->ibv.length || length > mr->ibv.length - offset))
+	if (unlikely(!soft_is_within(offset, length, mr->ibv.length)))
 		return SOFT_OUT_OF_BOUNDS;
 	*memory = (char *)mr->ibv.addr + offset;
 	return SOFT_GRANTED;
@@ -184,7 +160,13 @@ static inline enum soft_denial map(struct soft_qp *qp, const struct ibv_pd *pd, 
 enum soft_denial ibal__soft_map_remote(struct soft_qp *qp, uint32_t rkey, uint64_t addr,
 				       uint64_t length, unsigned access, void **memory)
 {
-	return map(qp, qp->ibv.pd, rkey, addr, length, access, memory);
+	enum soft_denial denial = map(qp, qp->ibv.pd, rkey, addr, length, access, memory);
+
+	if (likely(denial != SOFT_NO_SUCH_KEY))
+		return denial;
+	denial = ibal__soft_see_through(qp, &rkey, &addr, length, access);
+	/* The window's rights count, and not the MR's. */
+	return denial ? denial : map(qp, qp->ibv.pd, rkey, addr, length, 0, memory);
 }
 
 /* As on an adapter, only the bytes that are used are checked. */

@@ -3,10 +3,18 @@
 #define AL_PROVIDER_SOFT_PARTS_H
 
 #include <errno.h>
+#include <stdlib.h>
 
 #include "al/provider/soft/soft.h"
 
 #define SOFT_DEFER_MS 1
+
+struct soft_mr {
+	struct ibv_mr ibv;
+	uint64_t iova;
+	unsigned access;
+	atomic_uint windows; /* that are bound to it */
+};
 
 /* words.c. It sets the error text. */
 int ibal__soft_parse_name(const char *name, struct soft_config *config);
@@ -35,6 +43,13 @@ int ibal__soft_dealloc_pd(struct ibv_pd *pd);
 int ibal__soft_reg_mr(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned access,
 		      struct ibv_mr **native);
 int ibal__soft_dereg_mr(struct ibv_mr *native);
+
+/* window.c */
+int ibal__soft_alloc_mw(struct ibv_pd *pd, struct ibv_mw **native);
+int ibal__soft_dealloc_mw(struct ibv_mw *native);
+/* Checks a peer's access to a window, and replaces the key and the address by those of its MR. */
+enum soft_denial ibal__soft_see_through(struct soft_qp *qp, uint32_t *key, uint64_t *addr,
+					uint64_t length, unsigned access);
 
 /* cq.c */
 int ibal__soft_create_cq(struct adapter *adapter, int size, int comp_vector, bool notify,
@@ -103,6 +118,41 @@ enum ibv_wc_status ibal__soft_link_execute(struct soft_qp *qp, const struct soft
 
 /* remote/drive.c. For a locked QP that is about to take these attributes, and move to RTR. */
 int ibal__remote_link(struct soft_qp *qp, const struct ibv_qp_attr *attr);
+
+static inline struct soft_mr *soft_find_mr(const struct soft_dev *dev, uint32_t key)
+{
+	const uint32_t *found = soft_table_find(&dev->keys, key);
+
+	return found ? container_of(found, struct soft_mr, ibv.lkey) : NULL;
+}
+
+/* An address below a region wraps round to an offset beyond it. */
+static inline bool soft_is_within(uint64_t offset, uint64_t length, uint64_t size)
+{
+	return offset <= size && length <= size - offset;
+}
+
+/*
+ * The caller holds the device's lock, and has changed a table of keys. A QP that is listed too late
+ * to be waited for sees that change, by the list's lock.
+ */
+static inline void soft_wait_for_readers(struct soft_dev *dev)
+{
+	ibal__soft_qp_list_visit(&dev->readers, NULL);
+}
+
+/* Makes room in one of those tables, under the device's lock. */
+static inline int soft_reserve_key(struct soft_dev *dev, struct soft_table *table)
+{
+	struct soft_slots *outgrown;
+	const int err = ibal__soft_table_reserve(table, &outgrown);
+
+	if (outgrown) {
+		soft_wait_for_readers(dev);
+		free(outgrown);
+	}
+	return err;
+}
 
 static inline void soft_stop_waiting(struct soft_qp *qp)
 {

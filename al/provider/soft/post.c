@@ -19,9 +19,26 @@ static int copy_inline(struct soft_send *send, const struct ibv_send_wr *wr, uin
 	return 0;
 }
 
+/* As on an adapter, a bind chooses only the low byte of the window's key. */
+static void copy_bind(struct soft_send *send, const struct ibv_send_wr *wr)
+{
+	const struct ibv_mw_bind_info *info = &wr->bind_mw.bind_info;
+	const uint32_t variant = (1U << SOFT_VARIANT_BITS) - 1;
+
+	send->rkey = (wr->bind_mw.mw->rkey & ~variant) | (wr->bind_mw.rkey & variant);
+	send->remote_addr = info->addr;
+	send->bind = (struct soft_bind){ info->length, info->mr ? info->mr->lkey : 0,
+					 info->mw_access_flags };
+}
+
 static void copy_target(struct soft_send *send, const struct ibv_send_wr *wr)
 {
-	if (soft_is_atomic(wr->opcode)) {
+	if (wr->opcode == IBV_WR_BIND_MW) {
+		copy_bind(send, wr);
+	} else if (wr->opcode == IBV_WR_LOCAL_INV || wr->opcode == IBV_WR_SEND_WITH_INV) {
+		send->remote_addr = 0;
+		send->rkey = wr->invalidate_rkey;
+	} else if (soft_is_atomic(wr->opcode)) {
 		send->remote_addr = wr->wr.atomic.remote_addr;
 		send->rkey = wr->wr.atomic.rkey;
 		send->compare_add = wr->wr.atomic.compare_add;

@@ -40,6 +40,8 @@ static inline enum ibv_wc_status soft_admit_send(struct soft_qp *qp, const struc
 		return IBV_WC_RNR_RETRY_EXC_ERR;
 	if (unlikely(send->length > recv->length))
 		return soft_fail_recv(qp, IBV_WC_LOC_LEN_ERR);
+	if (unlikely(send->opcode == IBV_WR_SEND_WITH_INV) && !ibal__soft_is_bound(qp, send->rkey))
+		return soft_fail_recv(qp, IBV_WC_MW_BIND_ERR);
 	if (unlikely(!ibal__soft_map_recv(qp, recv, 0, send->length, target)))
 		return soft_fail_recv(qp, IBV_WC_LOC_PROT_ERR);
 	return IBV_WC_SUCCESS;
@@ -86,6 +88,7 @@ static ALWAYS_INLINE enum ibv_wc_status soft_admit(struct soft_qp *qp, const str
 	switch (send->opcode) {
 	case IBV_WR_SEND:
 	case IBV_WR_SEND_WITH_IMM:
+	case IBV_WR_SEND_WITH_INV:
 		return soft_admit_send(qp, send, target);
 	case IBV_WR_RDMA_WRITE:
 		return soft_admit_access(qp, send, IBV_ACCESS_REMOTE_WRITE, target);
@@ -109,7 +112,11 @@ static inline void soft_conclude(struct soft_qp *qp, const struct soft_send *sen
 	if (send->opcode == IBV_WR_RDMA_WRITE)
 		return;
 	wc = (struct ibv_wc){ .opcode = IBV_WC_RECV, .byte_len = (uint32_t)send->length };
-	if (send->opcode != IBV_WR_SEND) {
+	if (unlikely(send->opcode == IBV_WR_SEND_WITH_INV)) {
+		ibal__soft_invalidate(qp, send->rkey);
+		wc.wc_flags = IBV_WC_WITH_INV;
+		wc.invalidated_rkey = send->rkey;
+	} else if (send->opcode != IBV_WR_SEND) {
 		wc.wc_flags = IBV_WC_WITH_IMM;
 		wc.imm_data = send->imm_data;
 		if (send->opcode == IBV_WR_RDMA_WRITE_WITH_IMM)

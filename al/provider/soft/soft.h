@@ -3,8 +3,8 @@
  *
  * - the queues (post.c, flush.c, complete.c, rq.c, cq.c) accept requests, and complete or flush
  *   them;
- * - memory (mem.c) turns keys and addresses into checked pointers, and copies nothing, so that a
- *   transport can use any function to copy, one that checksums too;
+ * - memory (mem.c, window.c) turns keys and addresses into checked pointers, and copies nothing, so
+ *   that a transport can use any function to copy, one that checksums too;
  * - a transport, one for each QP, carries out the requests. link.c is the one that QPs start
  *   with, remote/ links a QP to one in another process, and iwarp/ connects it by address.
  *
@@ -31,6 +31,7 @@
 #define SOFT_PORT 1
 #define SOFT_MAX_QP (1 << 20)
 #define SOFT_MAX_MR (1 << 24)
+#define SOFT_MAX_MW (1 << 20)
 #define SOFT_MAX_WR (1 << 16)
 #define SOFT_MAX_CQE (1 << 24)
 #define SOFT_MAX_SGE 16
@@ -40,8 +41,10 @@
 #define SOFT_MAX_TIMER_CODE 31
 #define SOFT_COMP_VECTORS 8
 #define SOFT_24_BITS 0xffffffu /* of a QP number or a PSN */
-/* The opcodes that the device has are the first seven. */
-#define SOFT_LAST_OPCODE ((unsigned)IBV_WR_ATOMIC_FETCH_AND_ADD)
+/* The opcodes that the device has are the first ten. */
+#define SOFT_LAST_OPCODE ((unsigned)IBV_WR_SEND_WITH_INV)
+/* A bind chooses these low bits of a window's key. No MR's key has the same upper bits. */
+#define SOFT_VARIANT_BITS 8
 
 /* What the words of the device's name ask for. */
 struct soft_config {
@@ -68,7 +71,8 @@ struct soft_dev {
 	struct soft_config config;
 	atomic_bool injecting; /* any quirk or fault: the one test that they cost the data path */
 	atomic_bool gone;
-	struct soft_table keys; /* written under the lock; read under that of any of its QPs */
+	struct soft_table keys;	   /* written under the lock; read under that of any of its QPs */
+	struct soft_table windows; /* likewise */
 
 	_Alignas(CACHE_LINE) pthread_mutex_t lock;
 	struct soft_table numbers;
@@ -140,11 +144,23 @@ struct soft_ring {
 	uint32_t base; /* an index that falls on the first entry */
 };
 
+/* What a window is to show of an MR. */
+struct soft_bind {
+	uint64_t length;
+	uint32_t lkey, access;
+};
+
 struct soft_send {
 	uint64_t wr_id;
-	uint64_t length; /* of the local data */
-	uint64_t remote_addr, compare_add, swap;
-	uint32_t rkey;
+	uint64_t length;      /* of the local data */
+	uint64_t remote_addr; /* of a bind: where the window starts */
+	union {
+		struct {
+			uint64_t compare_add, swap;
+		};
+		struct soft_bind bind;
+	};
+	uint32_t rkey; /* also the key to bind or to invalidate */
 	__be32 imm_data;
 	enum ibv_wr_opcode opcode;
 	uint16_t flags; /* enum ibv_send_flags */
@@ -311,6 +327,12 @@ static inline bool soft_fetches(enum ibv_wr_opcode opcode)
 	return opcode == IBV_WR_RDMA_READ || soft_is_atomic(opcode);
 }
 
+/* Whether a request acts on a window of this end, and sends nothing. */
+static inline bool soft_is_local(enum ibv_wr_opcode opcode)
+{
+	return opcode == IBV_WR_LOCAL_INV || opcode == IBV_WR_BIND_MW;
+}
+
 /* ---- For transports. The QP is locked, unless it says otherwise. ---- */
 
 /* Sends wait at the inrngs from qp->sq.head up to qp->sq.tail. */
@@ -341,6 +363,12 @@ int ibal__soft_qp_attach(struct soft_qp *qp, const struct soft_transport *transp
 void ibal__soft_qp_await(struct soft_qp *qp, int fd, uint32_t events);
 /* Fails the QP, after which none of the transport's hooks is called. Likewise with no lock held. */
 void ibal__soft_qp_detach(struct soft_qp *qp);
+
+/* Carries out a request that soft_is_local(), once all before it are complete. */
+enum ibv_wc_status ibal__soft_execute_local(struct soft_qp *qp, const struct soft_send *send);
+/* For the peer's IBV_WR_SEND_WITH_INV. false: the QP has bound no window with that key. */
+bool ibal__soft_is_bound(struct soft_qp *qp, uint32_t rkey);
+bool ibal__soft_invalidate(struct soft_qp *qp, uint32_t rkey);
 
 enum soft_denial {
 	SOFT_GRANTED,

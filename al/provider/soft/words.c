@@ -61,7 +61,7 @@ static const struct ibal_soft_word words[] = {
 	QUIRK("no-resize", NO_RESIZE, "a CQ cannot be resized"),
 	QUIRK("reused-qpn", REUSED_QPN, "a destroyed QP's number is issued again at once"),
 	QUIRK("reused-keys", REUSED_KEYS, "a deregistered MR's key is issued again at once"),
-	QUIRK("few-opcodes", FEW_OPCODES, "no atomics and no immediate data"),
+	QUIRK("few-opcodes", FEW_OPCODES, "no atomics, immediate data, windows or invalidation"),
 	QUIRK("early-success", EARLY_SUCCESS,
 	      "a send or write that the peer refuses succeeds, and then the link breaks"),
 	QUIRK("no-rnr", NO_RNR, "a send that finds no receive succeeds, and then the link breaks"),

@@ -211,7 +211,8 @@ static inline uint32_t iwarp_messages(enum ibv_wr_opcode opcode, enum rdmap_queu
 		return soft_fetches(opcode);
 	if (opcode == IBV_WR_SEND_WITH_IMM)
 		return 2;
-	return opcode == IBV_WR_SEND || opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+	return opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_INV ||
+	       opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
 }
 
 /* Where the next frame is to be built. */

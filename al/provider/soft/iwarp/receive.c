@@ -27,13 +27,26 @@ static enum iwarp_fault on_write(struct iwarp_conn *conn, const struct rdmap_seg
 	return faults[denial];
 }
 
-static void complete_recv(struct iwarp_conn *conn, enum ibv_wc_opcode opcode, uint32_t length,
-			  bool solicited)
+static bool invalidates(const struct rdmap_segment *segment)
 {
+	return segment->opcode == RDMAP_SEND_INVALIDATE ||
+	       segment->opcode == RDMAP_SEND_SOLICITED_INVALIDATE;
+}
+
+static void complete_recv(struct iwarp_conn *conn, enum ibv_wc_opcode opcode, uint32_t length,
+			  const struct rdmap_segment *last)
+{
+	const bool solicited = last->opcode == RDMAP_SEND_SOLICITED ||
+			       last->opcode == RDMAP_SEND_SOLICITED_INVALIDATE ||
+			       last->opcode == RDMAP_IMMEDIATE_SOLICITED;
 	struct iwarp_rx *rx = &conn->rx;
 	struct ibv_wc wc = { .opcode = opcode, .byte_len = length };
 
-	if (rx->has_immediate) {
+	if (unlikely(invalidates(last))) {
+		ibal__soft_invalidate(conn->qp, last->ddp.stag);
+		wc.wc_flags = IBV_WC_WITH_INV;
+		wc.invalidated_rkey = last->ddp.stag;
+	} else if (rx->has_immediate) {
 		wc.wc_flags = IBV_WC_WITH_IMM;
 		wc.imm_data = rx->immediate;
 	}
@@ -54,10 +67,15 @@ static COLD void fail_recv(struct iwarp_conn *conn, enum ibv_wc_status status,
 static enum iwarp_fault on_send(struct iwarp_conn *conn, const struct rdmap_segment *segment,
 				const uint8_t *frame)
 {
-	const struct soft_recv *recv = ibal__soft_recv_take(conn->qp);
 	uint64_t offset = segment->ddp.offset, end = offset + segment->payload_len;
+	const struct soft_recv *recv;
 	struct soft_span span;
 
+	/* A completion has room for immediate data or for a key, and not for both. */
+	if (unlikely(invalidates(segment)) &&
+	    (conn->rx.has_immediate || !ibal__soft_is_bound(conn->qp, segment->ddp.stag)))
+		return RDMAP_FAULT_INVALIDATE;
+	recv = ibal__soft_recv_take(conn->qp);
 	if (unlikely(!recv))
 		return DDP_FAULT_NO_BUFFER;
 	if (unlikely(end > recv->length)) {
@@ -67,8 +85,7 @@ static enum iwarp_fault on_send(struct iwarp_conn *conn, const struct rdmap_segm
 	} else {
 		soft_scatter(&span, segment->payload);
 		if (segment->ddp.last)
-			complete_recv(conn, IBV_WC_RECV, (uint32_t)end,
-				      segment->opcode == RDMAP_SEND_SOLICITED);
+			complete_recv(conn, IBV_WC_RECV, (uint32_t)end, segment);
 	}
 	return IWARP_OK;
 }
@@ -86,8 +103,7 @@ static enum iwarp_fault on_immediate(struct iwarp_conn *conn, const struct rdmap
 		return IWARP_OK;
 	if (!ibal__soft_recv_take(conn->qp))
 		return DDP_FAULT_NO_BUFFER;
-	complete_recv(conn, IBV_WC_RECV_RDMA_WITH_IMM, rx->written,
-		      segment->opcode == RDMAP_IMMEDIATE_SOLICITED);
+	complete_recv(conn, IBV_WC_RECV_RDMA_WITH_IMM, rx->written, segment);
 	return IWARP_OK;
 }
 
@@ -222,9 +238,6 @@ static enum iwarp_fault act_on(struct iwarp_conn *conn, const struct rdmap_segme
 	switch (segment->opcode) {
 	case RDMAP_WRITE:
 		return on_write(conn, segment);
-	case RDMAP_SEND:
-	case RDMAP_SEND_SOLICITED:
-		return on_send(conn, segment, frame);
 	case RDMAP_IMMEDIATE:
 	case RDMAP_IMMEDIATE_SOLICITED:
 		return on_immediate(conn, segment);
@@ -235,8 +248,8 @@ static enum iwarp_fault act_on(struct iwarp_conn *conn, const struct rdmap_segme
 	case RDMAP_ATOMIC_RESPONSE:
 		return on_response(conn, segment, frame);
 	default:
-		/* A Send with Invalidate: the device has no key that a peer may invalidate. */
-		return RDMAP_FAULT_INVALIDATE;
+		/* One of the four kinds of Send. */
+		return on_send(conn, segment, frame);
 	}
 }
 

@@ -113,6 +113,10 @@ static void append_data(struct iwarp_conn *conn, const struct soft_send *send,
 		segment.opcode = RDMAP_WRITE;
 		segment.ddp.stag = send->rkey;
 		segment.ddp.offset = send->remote_addr + offset;
+	} else if (send->opcode == IBV_WR_SEND_WITH_INV) {
+		segment.opcode = send->flags & IBV_SEND_SOLICITED ? RDMAP_SEND_SOLICITED_INVALIDATE
+								  : RDMAP_SEND_INVALIDATE;
+		segment.ddp.stag = send->rkey;
 	}
 	if (send->opcode == IBV_WR_SEND_WITH_IMM && !offset)
 		append_immediate(conn, send);
@@ -156,6 +160,24 @@ static bool may_start(struct iwarp_conn *conn, const struct soft_send *send, str
 	return false;
 }
 
+/* It waits for those before it, so that it completes at once, and is never flushed once done. */
+static enum step execute_local(struct iwarp_conn *conn, const struct soft_send *send)
+{
+	struct iwarp_tx *tx = &conn->tx;
+	enum ibv_wc_status status;
+
+	if (tx->framed != conn->qp->sq.head)
+		return NOTHING_DUE;
+	status = ibal__soft_execute_local(conn->qp, send);
+	if (status != IBV_WC_SUCCESS) {
+		ibal__iwarp_fail_request(conn, tx->framed, status);
+		return NOTHING_DUE;
+	}
+	tx->framed++;
+	ibal__iwarp_retire(conn, status);
+	return FRAMED;
+}
+
 static enum step frame_request(struct iwarp_conn *conn)
 {
 	struct iwarp_tx *tx = &conn->tx;
@@ -165,6 +187,8 @@ static enum step frame_request(struct iwarp_conn *conn)
 
 	if (tx->framed == conn->qp->sq.tail || (!tx->offset && !may_start(conn, send, &span)))
 		return NOTHING_DUE;
+	if (unlikely(soft_is_local(send->opcode)))
+		return execute_local(conn, send);
 	length = soft_fetches(send->opcode)
 			 ? 0
 			 : min_size(send->length - tx->offset, RDMAP_PAYLOAD_MAX);

@@ -55,6 +55,25 @@ static bool may_send(struct remote *remote, const struct soft_send *send, struct
 	return status == IBV_WC_SUCCESS;
 }
 
+/* It waits for those before it, which may yet have to be sent again. */
+static bool execute_local(struct remote *remote, const struct soft_send *send)
+{
+	struct soft_qp *qp = remote->qp;
+	enum ibv_wc_status status = IBV_WC_SUCCESS;
+
+	if (outstanding(remote))
+		return false;
+	if (qp->planned_errors[SOFT_SENDS].nth != 1)
+		status = ibal__soft_execute_local(qp, send);
+	if (status != IBV_WC_SUCCESS) {
+		ibal__soft_link_give_up(qp, status);
+		return false;
+	}
+	remote->requester.next++;
+	ibal__soft_send_complete(qp, status);
+	return true;
+}
+
 static bool frame_next(struct remote *remote)
 {
 	struct remote_requester *self = &remote->requester;
@@ -67,6 +86,8 @@ static bool frame_next(struct remote *remote)
 	};
 	struct soft_span span;
 
+	if (unlikely(soft_is_local(send->opcode)))
+		return execute_local(remote, send);
 	if (!may_send(remote, send, &span) || !remote_has_room(remote, frame.length))
 		return false;
 	if (self->owes_restart)

@@ -66,7 +66,8 @@ size_t ibal__remote_build(uint8_t *bytes, const struct remote_frame *frame,
 
 static bool get_request(const uint8_t *header, size_t payload_length, struct soft_send *request)
 {
-	if (header[OPCODE_AT] > SOFT_LAST_OPCODE)
+	if (header[OPCODE_AT] > SOFT_LAST_OPCODE ||
+	    soft_is_local((enum ibv_wr_opcode)header[OPCODE_AT]))
 		return false;
 	*request = (struct soft_send){
 		.opcode = (enum ibv_wr_opcode)header[OPCODE_AT],
