@@ -46,6 +46,8 @@ struct log_follower {
 void ibal__log_follow(struct log_follower *follower, void *state, void (*fn)(void *state));
 /* Call it by the release hook. It ignores a follower that is still zeroed. */
 void ibal__log_unfollow(struct log_follower *follower);
+/* ibal_log() at IBAL_LOG_TRACE, whatever the instance's level. */
+void ibal__trace(const void *state, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 /*
  * A flag for ibal_task_init(): the task may make slow native calls. It then takes turns with

@@ -106,17 +106,33 @@ static void call_on_log(struct instance *instance, enum ibal_log_level level, co
 	instance->on_log(level, line, instance->context);
 }
 
-void ibal_log(const void *state, enum ibal_log_level level, const char *format, ...)
+static __attribute__((format(printf, 3, 0))) void
+log_line(const void *state, enum ibal_log_level level, const char *format, va_list args)
 {
 	char message[ERROR_SIZE + LABEL_SIZE], raw[2 * ERROR_SIZE], line[2 * ERROR_SIZE];
-	va_list args;
 
-	if (!ibal_log_enabled(state, level))
-		return;
-	va_start(args, format);
 	vsnprintf(message, sizeof(message), format, args);
-	va_end(args);
 	snprintf(raw, sizeof(raw), "%s: %s", ibal_obj_name(state), message);
 	ibal__text_escape(line, sizeof(line), raw, TEXT_LINE);
 	call_on_log(object_of(state)->instance, level, line);
+}
+
+void ibal_log(const void *state, enum ibal_log_level level, const char *format, ...)
+{
+	va_list args;
+
+	va_start(args, format);
+	if (ibal_log_enabled(state, level))
+		log_line(state, level, format, args);
+	va_end(args);
+}
+
+void ibal__trace(const void *state, const char *format, ...)
+{
+	va_list args;
+
+	va_start(args, format);
+	if (object_of(state)->instance->on_log)
+		log_line(state, IBAL_LOG_TRACE, format, args);
+	va_end(args);
 }

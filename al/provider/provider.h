@@ -148,12 +148,20 @@ struct provider {
 	int (*dereg_mr)(struct ibv_mr *mr);
 
 	/*
-	 * cq_context, srq_context and qp_context are the states of the objects, so a provider can
-	 * hang tasks on them; those have stopped before the destroy. With notify, the CQ may be
-	 * armed. A CQ's size is in (*cq)->cqe.
+	 * Optional: a completion channel for one CQ, whose events the layer then reads by itself.
+	 * read_channel takes and acknowledges one, and returns 1; or 0 if there is none.
 	 */
-	int (*create_cq)(struct adapter *adapter, int size, int comp_vector, bool notify,
-			 void *cq_context, struct ibv_cq **cq);
+	int (*open_channel)(struct adapter *adapter, struct ibv_comp_channel **channel);
+	int (*read_channel)(struct ibv_comp_channel *channel);
+	void (*close_channel)(struct ibv_comp_channel *channel);
+
+	/*
+	 * cq_context, srq_context and qp_context are the states of the objects, so a provider can
+	 * hang tasks on them; those have stopped before the destroy. Without a channel, the CQ's
+	 * events are upcalls. A CQ's size is in (*cq)->cqe.
+	 */
+	int (*create_cq)(struct adapter *adapter, int size, int comp_vector,
+			 struct ibv_comp_channel *channel, void *cq_context, struct ibv_cq **cq);
 	int (*resize_cq)(struct ibv_cq *cq, int size);
 	int (*destroy_cq)(struct ibv_cq *cq);
 	/* Optional. */
@@ -163,8 +171,8 @@ struct provider {
 	 * in all but the size, the vector and the context. If domain is not NULL and a thread
 	 * domain can be had, it stores that, and the attributes are those of an unlocked CQ.
 	 */
-	void (*prepare_cq)(struct adapter *adapter, bool notify, struct ibv_cq_init_attr_ex *attr,
-			   struct ibv_td **domain);
+	void (*prepare_cq)(struct adapter *adapter, struct ibv_comp_channel *channel,
+			   struct ibv_cq_init_attr_ex *attr, struct ibv_td **domain);
 
 	int (*create_srq)(struct ibv_pd *pd, struct ibv_srq_init_attr *attr, struct ibv_srq **srq);
 	int (*arm_srq)(struct ibv_srq *srq, uint32_t limit);
@@ -185,8 +193,9 @@ struct provider {
 	 * is created in a parent domain, which dealloc_pd frees, has the same rule for posts, and
 	 * shares it with the other send queues of that thread domain.
 	 */
-	int (*create_unlocked_cq)(struct adapter *adapter, int size, int comp_vector, bool notify,
-				  void *cq_context, struct ibv_cq **cq, struct ibv_td **domain);
+	int (*create_unlocked_cq)(struct adapter *adapter, int size, int comp_vector,
+				  struct ibv_comp_channel *channel, void *cq_context,
+				  struct ibv_cq **cq, struct ibv_td **domain);
 	int (*alloc_parent_domain)(struct ibv_pd *pd, struct ibv_td *domain,
 				   struct ibv_pd **parent);
 	int (*dealloc_td)(struct ibv_td *domain);

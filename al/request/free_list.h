@@ -40,6 +40,7 @@ static inline struct shared_record *shared_record_at(const struct list *link)
 static ALWAYS_INLINE struct ibv_wc *shared_record_begin(struct shared_record *record)
 {
 	record->key_count = 0;
+	record->addr = 0;
 	record->record.status = IBV_WC_SUCCESS;
 	record->record.vendor_err = record->record.qp_num = 0;
 	return &record->record;

@@ -3,19 +3,17 @@
 #include <errno.h>
 #include <stdlib.h>
 
-int ibal__ring_init(struct ring *ring, uint32_t depth, bool ordered, bool traced)
+int ibal__ring_init(struct ring *ring, uint32_t depth, bool ordered)
 {
 	const size_t count = depth ? round_up_pow2(depth + BATCH) : 1;
-	const size_t addr_size = traced ? sizeof(*ring->addrs) : 0;
 
 	ring->depth = depth;
 	ring->mask = (uint32_t)count - 1;
 	ring->ordered = ordered;
-	ring->records = calloc(count, sizeof(*ring->records) + addr_size + sizeof(*ring->early));
+	ring->records = calloc(count, sizeof(*ring->records) + sizeof(*ring->early));
 	if (!ring->records)
 		return -ENOMEM;
-	ring->addrs = traced ? (uint64_t *)(ring->records + count) : NULL;
-	ring->early = (bool *)(ring->records + count) + count * addr_size;
+	ring->early = (bool *)(ring->records + count);
 	return 0;
 }
 
@@ -37,6 +35,22 @@ void ibal__ring_label(struct ring *ring, uint32_t qp_num)
 void ibal__ring_free(struct ring *ring)
 {
 	free(ring->records);
+	free(ring->notes);
+}
+
+void ibal__ring_note(struct ring *ring, uint64_t seq, uint64_t addr)
+{
+	if (!ring->notes)
+		ring->notes = calloc((size_t)ring->mask + 1, sizeof(struct ring_note));
+	if (ring->notes)
+		ring->notes[seq & ring->mask] = (struct ring_note){ seq + 1, addr };
+}
+
+uint64_t ibal__ring_noted(const struct ring *ring, uint64_t seq)
+{
+	const struct ring_note *notes = ring->notes;
+
+	return notes && notes[seq & ring->mask].seq == seq + 1 ? notes[seq & ring->mask].addr : 0;
 }
 
 static bool *early_flag(const struct ring *ring, uint64_t seq)

@@ -21,6 +21,11 @@
 /* From ibal__ring_complete(): the completion is doubled or late, and has been ignored. */
 #define RING_STALE (-1)
 
+/* For the trace of a completion: the address of the first SGE of the request before seq. */
+struct ring_note {
+	uint64_t seq, addr;
+};
+
 struct ring {
 	uint64_t done;
 	_Atomic uint64_t head, retired, tail;
@@ -30,9 +35,9 @@ struct ring {
 	uint32_t early_count; /* requests that have finished while an earlier one has not */
 	bool ordered;	      /* the device finishes requests in the order of their posting */
 
-	bool *early;	 /* for each record */
-	uint64_t *addrs; /* for each record, if the queue is traced: its first SGE's */
-	uint64_t first;	 /* the number at which it began */
+	bool *early;			 /* for each record */
+	struct ring_note *_Atomic notes; /* for each record, once a post has been traced */
+	uint64_t first;			 /* the number at which it began */
 	_Atomic uint64_t errors;
 };
 
@@ -65,12 +70,17 @@ static ALWAYS_INLINE bool ring_is_lent(const struct ring *ring)
 }
 
 /* -ENOMEM. A depth of 0 gives a ring that only counts. */
-int ibal__ring_init(struct ring *ring, uint32_t depth, bool ordered, bool traced);
+int ibal__ring_init(struct ring *ring, uint32_t depth, bool ordered);
 /* Before the first post. Numbers go on from those of the last queue to have had that index. */
 void ibal__ring_start(struct ring *ring, enum wr_id_kind kind, uint32_t index, uint64_t first);
 /* Also before the first post: fills in what all of the records have in common. */
 void ibal__ring_label(struct ring *ring, uint32_t qp_num);
 void ibal__ring_free(struct ring *ring);
+
+/* For the poster. Without memory the address is lost. */
+void ibal__ring_note(struct ring *ring, uint64_t seq, uint64_t addr);
+/* For a request that has finished and has not retired; 0 if none was noted. */
+uint64_t ibal__ring_noted(const struct ring *ring, uint64_t seq);
 
 /* Finishes as flushed every unfinished request from seq onwards. The device must not have them. */
 void ibal__ring_flush(struct ring *ring, uint64_t seq);
@@ -179,7 +189,7 @@ static ALWAYS_INLINE int ring_take(struct ring *ring, struct ibv_wc *wc, uint64_
 		if (unlikely(records[index].status == RECORD_SILENT))
 			continue;
 		if (addrs)
-			addrs[count] = ring->addrs[index];
+			addrs[count] = ibal__ring_noted(ring, seq - 1);
 		wc[count++] = records[index];
 	} while (seq != end && count != room);
 	/* Only now may a poster write over the records. */

@@ -14,6 +14,7 @@
 
 #include "al/verbs/shared_queue.h"
 #include "al/verbs/shortcut.h"
+#include "complib/usdt.h"
 
 /* What one run of the task does, before other CQs and teardown have their turn. */
 #define TASK_BUDGET 128
@@ -32,6 +33,25 @@ static const char *const mode_names[] = {
 static lock_hold lock_briefly(struct cq *cq)
 {
 	return ibal__biased_lock_briefly(&cq->lock);
+}
+
+static ALWAYS_INLINE bool has_events(const struct cq *cq)
+{
+	return load_relaxed(&cq->chores) & CHORE_EVENTS;
+}
+
+static bool has_fd(const struct cq *cq)
+{
+	return load_acquire(&cq->chores) & CHORE_FD;
+}
+
+/* Asks for a turn at the handlers, from whoever waits for the CQ's work. */
+static void wake(struct cq *cq)
+{
+	if (has_fd(cq))
+		ibal__cq_fd_signal(&cq->fd);
+	else if (cq->mode != IBAL_CQ_MANUAL)
+		ibal_task_defer(&cq->task);
 }
 
 /* ---- Under the lock: what follows from a change in a queue ---- */
@@ -108,7 +128,7 @@ static NOINLINE void give_back_any(struct queue *queue)
 /* After results have been handed out, and their callback, if they have one, has returned. */
 static ALWAYS_INLINE void give_back(struct queue *queue)
 {
-	if (likely(queue->plain))
+	if (likely(queue->simple))
 		retire(queue);
 	else
 		give_back_any(queue);
@@ -117,17 +137,16 @@ static ALWAYS_INLINE void give_back(struct queue *queue)
 static void set_paused(struct queue *queue, bool paused)
 {
 	queue->paused = paused;
-	queue->plain = !paused && !queue->poster.traced && !queue->poster.selective &&
-		       !queue->member.shared;
+	queue->simple = !paused && !queue->poster.selective && !queue->member.shared;
 	if (paused)
 		list_remove(&queue->ready);
 }
 
-/* Has the dispatcher come for what is ready, if that is its job. */
+/* Has someone come for what is ready. */
 static void kick(struct cq *cq)
 {
-	if (!list_empty(&cq->ready) && (cq->mode == IBAL_CQ_DISPATCH || cq->notice != NOTICE_NONE))
-		ibal_task_defer(&cq->task);
+	if (!list_empty(&cq->ready) && (cq->mode != IBAL_CQ_POLL || cq->notice != NOTICE_NONE))
+		wake(cq);
 }
 
 /* ---- Under the lock: reaping ---- */
@@ -207,7 +226,7 @@ static ALWAYS_INLINE struct queue *enter_run(struct cq *cq, const struct ibv_wc 
 /* advance(), after a run. */
 static ALWAYS_INLINE void end_run(struct cq *cq, struct queue *queue)
 {
-	if (unlikely(!queue->plain))
+	if (unlikely(!queue->simple))
 		advance(cq, queue);
 	else if (likely(!list_linked(&queue->ready)))
 		list_append(&cq->ready, &queue->ready);
@@ -251,7 +270,7 @@ static ALWAYS_INLINE int reap_lone(struct cq *cq, struct queue **lone)
 		return unlikely(count) ? fail_poll(cq) : 0;
 	counter_add(&cq->entries, (unsigned)count);
 	queue = lone ? enter_run(cq, &next, wc + count) : NULL;
-	if (likely(next == wc + count) && likely(queue->plain)) {
+	if (likely(next == wc + count) && queue_is_plain(queue)) {
 		*lone = queue;
 		return count;
 	}
@@ -284,14 +303,17 @@ static void arm_device(struct cq *cq, bool solicited_only)
 	ibal_task_set_timer(&cq->task, ARM_RETRY_MS);
 }
 
-static void on_completion_event(void *state)
+static void note_completion_event(struct cq *cq)
 {
-	struct cq *cq = state;
-
 	test_hook(HOOK_CQ_EVENT, ibal_obj_handle(cq));
 	atomic_fetch_add_explicit(&cq->notifications, 1, memory_order_relaxed);
 	store_release(&cq->armed, false);
-	ibal_task_defer(&cq->task);
+}
+
+static void on_completion_event(void *cq)
+{
+	note_completion_event(cq);
+	wake(cq);
 }
 
 /* ---- For the objects that have queues here ---- */
@@ -428,7 +450,8 @@ void ibal__cq_map(struct queue *queue)
 static void unannounce(struct cq *cq, struct queue *queue)
 {
 	list_remove(&queue->eventful);
-	store_relaxed(&cq->has_events, !list_empty(&cq->eventful));
+	if (list_empty(&cq->eventful))
+		cq->chores &= (uint8_t)~CHORE_EVENTS;
 }
 
 void ibal__cq_detach(struct queue *queue)
@@ -457,10 +480,9 @@ void ibal__cq_announce(struct queue *queue)
 	lock_acquire(&cq->event_lock);
 	if (!list_linked(&queue->eventful))
 		list_append(&cq->eventful, &queue->eventful);
-	store_relaxed(&cq->has_events, true);
+	cq->chores |= CHORE_EVENTS;
 	lock_release(&cq->event_lock);
-	if (cq->mode != IBAL_CQ_MANUAL)
-		ibal_task_defer(&cq->task);
+	wake(cq);
 }
 
 /* Ends a change from outside that may have made results ready, of which no event will tell. */
@@ -628,7 +650,7 @@ struct batch {
 
 static ALWAYS_INLINE int take_batch(struct queue *queue, struct batch *batch, int room)
 {
-	batch->traced = queue->poster.traced;
+	batch->traced = load_relaxed(&queue->poster.traced);
 	if (unlikely(batch->traced))
 		return take(queue, batch->wc, batch->addrs, room);
 	return take(queue, batch->wc, NULL, room);
@@ -664,6 +686,7 @@ void ibal__cq_reclaim(struct queue *queue, ibal_reclaim_fn *on_reclaim, void *co
 		struct queue *const lent ON_EXIT(end_reclaim) = queue;
 
 		trace_batch(lent, &batch, count);
+		USDT(completion, lent->handle, &batch.wc[0], count);
 		if (on_reclaim)
 			on_reclaim(batch.wc, count, context);
 	}
@@ -671,17 +694,17 @@ void ibal__cq_reclaim(struct queue *queue, ibal_reclaim_fn *on_reclaim, void *co
 
 /* ---- Delivering to handlers ---- */
 
-/* Under the lock: lets another thread deliver. With more, the dispatcher is to come. */
+/* Under the lock: lets another thread deliver. With more, it asks for that. */
 static ALWAYS_INLINE void end_delivery(struct cq *cq, lock_hold hold, bool more)
 {
 	cq->delivering = false;
 	if (unlikely(cq->missed)) {
 		cq->missed = false;
-		more = true;
+		ibal_task_defer(&cq->task);
 	}
 	biased_unlock(hold);
 	if (unlikely(more))
-		ibal_task_defer(&cq->task);
+		wake(cq);
 }
 
 /* What a callback has been given, in case it throws. Clear cq once it has returned. */
@@ -710,6 +733,7 @@ static COLD void recover_from_throw(struct cq *cq, struct queue *queue, bool nes
 		give_back(queue);
 		unpin_queue(own_record(), queue, nested);
 	}
+	cq->missed = true;
 	end_delivery(cq, hold, true);
 }
 
@@ -760,6 +784,7 @@ static ALWAYS_INLINE struct turn call_handler(struct cq *cq, struct queue *queue
 
 		if (!plain)
 			trace_batch(queue, &batch, count);
+		USDT(completion, queue->handle, wc, count);
 		test_hook(HOOK_BATCH_TAKEN, queue->handle);
 		queue->on_completion((ibal_qp_t){ queue->handle }, wc, count, queue->context);
 		callback.cq = NULL;
@@ -801,7 +826,7 @@ static ALWAYS_INLINE struct turn deliver(struct cq *cq, struct turn turn, const 
 			if (unlikely(nested ? !pass_nest(pass, queue->slot) : !pass_admit(pass))) {
 				if (!pass_over(queue))
 					return (struct turn){ turn.hold, turn.left, false };
-			} else if (likely(queue->plain)) {
+			} else if (queue_is_plain(queue)) {
 				turn = call_handler(cq, queue, turn, record, nested, true);
 			} else {
 				turn = call_any_handler(cq, queue, turn, record, nested);
@@ -858,18 +883,28 @@ static NOINLINE lock_hold deliver_events(struct cq *cq, lock_hold hold)
 
 static ALWAYS_INLINE lock_hold deliver_any_events(struct cq *cq, lock_hold hold)
 {
-	return unlikely(load_relaxed(&cq->has_events)) ? deliver_events(cq, hold) : hold;
+	return unlikely(has_events(cq)) ? deliver_events(cq, hold) : hold;
 }
 
 static ALWAYS_INLINE bool has_backlog(const struct cq *cq)
 {
-	return !list_empty(&cq->ready) || load_relaxed(&cq->has_events);
+	return !list_empty(&cq->ready) || has_events(cq);
 }
 
-/* The dispatcher's turn leaves the CQ armed, or asks for another. It gives up the lock. */
-static void deliver_for_task(struct cq *cq, lock_hold hold)
+static ALWAYS_INLINE bool needs_full_turn(const struct cq *cq)
 {
-	struct turn turn = { deliver_any_events(cq, hold), TASK_BUDGET, false };
+	return !list_empty(&cq->ready) || load_relaxed(&cq->chores);
+}
+
+/*
+ * The turn of one who sleeps afterwards: the dispatcher, or the reader of the CQ's descriptor. It
+ * leaves the CQ armed, or asks for another. It gives up the lock, and returns the rest of the
+ * budget.
+ */
+static int deliver_and_arm(struct cq *cq, lock_hold hold, int budget)
+{
+	struct turn turn = { deliver_any_events(cq, hold), budget, false };
+	const bool clears = has_fd(cq);
 	int before;
 
 	/* A handler may have posted, and a poll costs far less than an arming. */
@@ -877,15 +912,19 @@ static void deliver_for_task(struct cq *cq, lock_hold hold)
 		before = turn.left;
 		turn = deliver_unnested(cq, (struct turn){ turn.hold, turn.left, false });
 	} while (turn.dry && turn.left != before);
-	if (turn.dry && !load_relaxed(&cq->armed)) {
+	if (turn.dry && (clears || !load_relaxed(&cq->armed))) {
 		biased_unlock(turn.hold);
+		if (clears && ibal__cq_fd_clear(&cq->fd, cq->dev))
+			note_completion_event(cq);
 		test_hook(HOOK_CQ_ARMING, ibal_obj_handle(cq));
-		arm_device(cq, false);
+		if (!load_acquire(&cq->armed))
+			arm_device(cq, false);
 		/* A completion from before the arming raises no event. */
 		turn = deliver_unnested(cq, (struct turn){ lock_briefly(cq), turn.left, false });
 	}
 	hold = deliver_any_events(cq, turn.hold);
 	end_delivery(cq, hold, !turn.dry || has_backlog(cq));
+	return turn.left;
 }
 
 static COLD int refuse(const struct cq *cq, const char *call, int count)
@@ -900,11 +939,13 @@ static COLD int refuse(const struct cq *cq, const char *call, int count)
 /* The rest of a user's turn. It gives up the lock, and returns what is left of the budget. */
 static ALWAYS_INLINE int finish_turn(struct cq *cq, struct turn turn, const bool nested)
 {
+	if (unlikely(has_fd(cq)))
+		return deliver_and_arm(cq, turn.hold, turn.left);
 	turn.hold = deliver_any_events(cq, turn.hold);
 	turn = nested ? deliver(cq, turn, true) : deliver_unnested(cq, turn);
 	turn.hold = deliver_any_events(cq, turn.hold);
 	/* What is still in the device has raised an event of its own. */
-	end_delivery(cq, turn.hold, cq->mode == IBAL_CQ_DISPATCH && has_backlog(cq));
+	end_delivery(cq, turn.hold, has_backlog(cq));
 	return turn.left;
 }
 
@@ -937,7 +978,7 @@ static ALWAYS_INLINE int process(struct cq *cq, lock_hold hold, struct pin_recor
 
 	if (!begin_turn(cq, hold))
 		return 0;
-	if (unlikely(has_backlog(cq)))
+	if (unlikely(needs_full_turn(cq)))
 		return budget - finish_nested_turn(cq, hold, budget, false);
 	count = reap_lone(cq, &lone);
 	if (likely(lone)) {
@@ -946,7 +987,7 @@ static ALWAYS_INLINE int process(struct cq *cq, lock_hold hold, struct pin_recor
 		else
 			pass_over(lone);
 	}
-	if (unlikely(has_backlog(cq)) || unlikely(count >= cq->full_poll))
+	if (unlikely(needs_full_turn(cq)) || unlikely(count >= cq->full_poll))
 		return budget - finish_nested_turn(cq, turn.hold, turn.left, count < cq->full_poll);
 	end_delivery(cq, turn.hold, false);
 	return budget - turn.left;
@@ -1011,6 +1052,49 @@ int ibal_cq_process(ibal_cq_t cq, int budget)
 	return pin_and_process(cq, budget);
 }
 
+static int open_fd(struct cq *cq)
+{
+	int err = 0;
+
+	lock_acquire(&cq->event_lock);
+	if (!has_fd(cq))
+		err = ibal__cq_fd_open(&cq->fd);
+	if (err || atomic_fetch_or(&cq->chores, CHORE_FD) & CHORE_FD) {
+		lock_release(&cq->event_lock);
+		return err;
+	}
+	lock_release(&cq->event_lock);
+	arm_device(cq, false);
+	ibal__cq_reap_without_waiting(cq);
+
+	lock_hold hold = lock_briefly(cq);
+
+	if (has_backlog(cq))
+		wake(cq);
+	biased_unlock(hold);
+	return 0;
+}
+
+int ibal_cq_fd(ibal_cq_t cq)
+{
+	int result;
+	struct cq *state = gate_enter(cq.obj, &ibal__cq_class, &result);
+
+	if (!state)
+		return result;
+	if (state->mode == IBAL_CQ_MANUAL)
+		result = open_fd(state);
+	else
+		result = ibal_set_error(
+			-EINVAL,
+			"ibal_cq_fd is not for %s, whose mode is %s: create it with IBAL_CQ_MANUAL, or wait for ibal_fd",
+			ibal_obj_name(state), mode_names[state->mode]);
+	if (!result)
+		result = state->fd.epoll_fd;
+	gate_unpin(cq.obj);
+	return result;
+}
+
 /* ---- IBAL_CQ_POLL ---- */
 
 /* This thread's calls of on_notify, and the queues that it has polled in them. Each is pinned. */
@@ -1052,6 +1136,7 @@ static ALWAYS_INLINE int poll_queue(struct cq *cq, struct queue *queue, struct i
 	const int count =
 		plain ? ring_take(&queue->ring, wc, NULL, room) : take(queue, wc, addrs, room);
 
+	USDT(completion, queue->handle, wc, count);
 	list_the_rest(cq, queue);
 	if (plain && likely(!queue->borrower))
 		retire(queue);
@@ -1061,53 +1146,82 @@ static ALWAYS_INLINE int poll_queue(struct cq *cq, struct queue *queue, struct i
 	return count;
 }
 
-/* Fills wc from count up to room, and returns how far it got. It gives up the lock. */
-static NOINLINE int poll_results(struct cq *cq, struct turn turn, struct ibv_wc *wc,
-				 uint64_t *addrs, int count)
+/* A poll's results so far. It stops after a batch that is to be traced, whose QP it has pinned. */
+struct polled {
+	struct ibv_wc *wc;
+	int count, room;
+	bool may_trace, stopped;
+	const struct queue *traced;
+	uint64_t addrs[BATCH];
+};
+
+/* Returns false if the poll must stop here. */
+static bool poll_first(struct cq *cq, struct polled *polled, struct list *passed_over)
 {
-	const bool in_notice = notices.depth;
-	const int room = turn.left;
+	struct queue *queue = first_ready(cq);
+	const bool traced = load_relaxed(&queue->poster.traced);
+	/* A batch at a time, so that queues take turns. */
+	const int room =
+		polled->room - polled->count < BATCH ? polled->room - polled->count : BATCH;
+
+	if (unlikely(traced) && (polled->count || !polled->may_trace))
+		return false;
+	list_remove(&queue->ready);
+	if (unlikely(notices.depth) && !borrow(queue)) {
+		list_append(passed_over, &queue->ready);
+		return true;
+	}
+	if (unlikely(traced) && gate_admit(queue->handle))
+		polled->traced = queue;
+	polled->count += poll_queue(cq, queue, polled->wc + polled->count,
+				    polled->traced ? polled->addrs : NULL, room, false);
+	return !polled->traced;
+}
+
+/* It gives up the lock. dry says that the caller has just emptied the device. */
+static NOINLINE void poll_results(struct cq *cq, lock_hold hold, struct polled *polled, bool dry)
+{
 	struct list passed_over;
 
 	list_init(&passed_over);
 	for (uint32_t polls = load_relaxed(&cq->most_polls);; polls--) {
-		while (count < room && has_ready(cq)) {
-			struct queue *queue = pop_ready(cq);
-
-			/* A batch at a time, so that queues take turns. */
-			if (likely(!in_notice) || borrow(queue))
-				count += poll_queue(
-					cq, queue, wc + count, addrs ? addrs + count : NULL,
-					room - count < BATCH ? room - count : BATCH, false);
-			else
-				list_append(&passed_over, &queue->ready);
-		}
-		if (turn.dry || count == room || !polls)
+		while (polled->count < polled->room && !polled->stopped && has_ready(cq))
+			polled->stopped = !poll_first(cq, polled, &passed_over);
+		if (dry || polled->stopped || polled->count == polled->room || !polls)
 			break;
-		turn.dry = reap(cq) < cq->full_poll;
+		dry = reap(cq) < cq->full_poll;
 	}
 	list_splice(&cq->ready, &passed_over);
-	biased_unlock(turn.hold);
-	return count;
+	biased_unlock(hold);
 }
 
-/* With a trace, a batch at a time. */
-static int poll_slowly(struct cq *cq, int room, struct ibv_wc *wc)
+static void begin_polling(struct polled *polled, struct ibv_wc *wc, int count, int room,
+			  bool may_trace)
 {
-	const bool traced = cq->traced;
-	int count = 0, taken = BATCH;
+	polled->wc = wc;
+	polled->count = count;
+	polled->room = room;
+	polled->may_trace = may_trace;
+	polled->stopped = false;
+	polled->traced = NULL;
+}
 
-	while (count < room && taken == BATCH) {
-		const int most = traced && room - count > BATCH ? BATCH : room - count;
-		uint64_t addrs[BATCH];
+static int poll_and_trace(struct cq *cq, int room, struct ibv_wc *wc)
+{
+	struct polled polled;
+	int count = 0;
 
-		taken = poll_results(cq, (struct turn){ biased_lock(&cq->lock), most, false },
-				     wc + count, traced ? addrs : NULL, 0);
-		if (!traced)
-			return taken;
-		ibal__trace_completions(cq, wc + count, addrs, taken);
-		count += taken;
-	}
+	do {
+		begin_polling(&polled, wc + count, 0, room - count, true);
+		poll_results(cq, biased_lock(&cq->lock), &polled, false);
+		if (polled.traced) {
+			const ibal_obj_t pinned ON_EXIT(unpin_on_exit) = polled.traced->handle;
+
+			ibal__trace_completions(polled.traced->poster.keys.object, polled.wc,
+						polled.addrs, polled.count);
+		}
+		count += polled.count;
+	} while (polled.stopped);
 	return count;
 }
 
@@ -1129,10 +1243,21 @@ static NOINLINE int pin_and_poll(ibal_cq_t cq, int count, struct ibv_wc *wc)
 		return refuse(state, "ibal_cq_poll", count);
 	if (unlikely(!wc))
 		return count ? ibal__fail_null("ibal_cq_poll", "wc") : 0;
-	return poll_slowly(state, count, wc);
+	return poll_and_trace(state, count, wc);
 }
 
-/* As process(), for a thread that is in no on_notify. */
+/* Returns the complement of the count if it has stopped at a traced queue. */
+static NOINLINE int finish_quiet_poll(struct cq *cq, lock_hold hold, struct ibv_wc *wc, int count,
+				      int room, bool dry)
+{
+	struct polled polled;
+
+	begin_polling(&polled, wc, count, room, false);
+	poll_results(cq, hold, &polled, dry);
+	return polled.stopped ? ~polled.count : polled.count;
+}
+
+/* As process(), for a thread that is in no on_notify. It calls no user. */
 static ALWAYS_INLINE int poll_quietly(struct cq *cq, lock_hold hold, int room, struct ibv_wc *wc)
 {
 	struct queue *lone = NULL;
@@ -1140,16 +1265,25 @@ static ALWAYS_INLINE int poll_quietly(struct cq *cq, lock_hold hold, int room, s
 	bool dry;
 
 	if (unlikely(!list_empty(&cq->ready)))
-		return poll_results(cq, (struct turn){ hold, room, false }, wc, NULL, 0);
+		return finish_quiet_poll(cq, hold, wc, 0, room, false);
 	dry = reap_lone(cq, &lone) < cq->full_poll;
 	if (likely(lone) && likely(slot_is_open(lone->slot, lone->handle)))
 		count = poll_queue(cq, lone, wc, NULL, room, true);
 	else if (lone)
 		set_paused(lone, true);
 	if (unlikely(!dry) || unlikely(!list_empty(&cq->ready)))
-		return poll_results(cq, (struct turn){ hold, room, dry }, wc, NULL, count);
+		return finish_quiet_poll(cq, hold, wc, count, room, dry);
 	biased_unlock(hold);
 	return count;
+}
+
+/* For a poll that already has some results, which no error may lose. */
+static NOINLINE int poll_the_rest(ibal_cq_t cq, int room, struct ibv_wc *wc, int count)
+{
+	const int more =
+		count ? pin_and_poll(cq, room - count, wc + count) : pin_and_poll(cq, room, wc);
+
+	return more < 0 && count ? count : count + more;
 }
 
 static struct biased_lock *lock_for_poll(void *state)
@@ -1171,14 +1305,14 @@ int ibal_cq_poll(ibal_cq_t cq, int count, struct ibv_wc *wc)
 	if (likely(held)) {
 		struct cq *state = held->part, *occupied = NULL;
 
-		if (likely(!load_relaxed(&state->traced)) && cq_try_enter(state, &occupied))
+		if (cq_try_enter(state, &occupied))
 			result = poll_quietly(state, held->hold, count, wc);
 		else
 			biased_unlock(held->hold);
 		cq_leave(&occupied);
 		pass_end((struct pass){ pass.record, state->handle }, PASS_FOR_LEAF, state->slot);
 	}
-	return likely(result >= 0) ? result : pin_and_poll(cq, count, wc);
+	return likely(result >= 0) ? result : poll_the_rest(cq, count, wc, ~result);
 }
 
 /* Under the lock. */
@@ -1291,7 +1425,8 @@ static void run(void *arg, unsigned reasons)
 	struct cq *cq = arg;
 	lock_hold hold = lock_briefly(cq);
 
-	(void)reasons;
+	if (reasons & IBAL_TASK_TIMER && has_fd(cq))
+		wake(cq);
 	if (unlikely(cq->broken) && !cq->breakage_seen) {
 		cq->breakage_seen = true;
 		fail_all(cq);
@@ -1302,14 +1437,14 @@ static void run(void *arg, unsigned reasons)
 		return;
 	}
 	cq->delivering = true;
-	if (cq->mode == IBAL_CQ_POLL && load_relaxed(&cq->has_events))
+	if (cq->mode == IBAL_CQ_POLL && has_events(cq))
 		hold = deliver_events(cq, hold);
 	if (cq->mode == IBAL_CQ_POLL || load_relaxed(&cq->inbox.count))
 		hold = call_for_cq(cq, hold);
 	if (cq->mode == IBAL_CQ_DISPATCH)
-		deliver_for_task(cq, hold);
+		deliver_and_arm(cq, hold, TASK_BUDGET);
 	else
-		end_delivery(cq, hold, cq->mode == IBAL_CQ_POLL && load_relaxed(&cq->has_events));
+		end_delivery(cq, hold, cq->mode == IBAL_CQ_POLL && has_events(cq));
 }
 
 static void on_async_event(void *state, enum ibv_event_type type)
@@ -1404,7 +1539,10 @@ static int teardown(void *state)
 	cq->native = NULL;
 	ibal__target_remove(cq->dev, &cq->target);
 	err = cq->domain ? provider->dealloc_td(cq->domain) : 0;
-	return ibal__dev_destroyed(cq->dev, err, "free the thread domain");
+	err = ibal__dev_destroyed(cq->dev, err, "free the thread domain");
+	if (!err)
+		ibal__cq_fd_close(&cq->fd, cq->dev, has_fd(cq));
+	return err;
 }
 
 static void release(void *state)

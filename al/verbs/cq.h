@@ -2,6 +2,7 @@
 #ifndef AL_VERBS_CQ_H
 #define AL_VERBS_CQ_H
 
+#include "al/verbs/cq_fd.h"
 #include "al/verbs/dev.h"
 #include "al/verbs/poll.h"
 #include "al/verbs/queue.h"
@@ -18,13 +19,19 @@ enum cq_notice {
 	NOTICE_ANY,
 };
 
+/* What a turn at the handlers must do besides. */
+enum cq_chore {
+	CHORE_EVENTS = 1 << 0, /* some queue's object has events to deliver */
+	CHORE_FD = 1 << 1,     /* ibal_cq_fd() has been called */
+};
+
 struct cq {
 	struct target target; /* first, since the device's events find it by the CQ's context */
 	ibal_obj_t handle;
 	const struct slot *slot; /* the handle's */
 	enum ibal_cq_mode mode;
 	bool single_threaded;
-	atomic_bool traced, has_events;
+	_Atomic uint8_t chores; /* enum cq_chore; written under the event lock */
 
 	/* Held to poll the device and to enter what it gave, and never during a callback. */
 	bool delivering; /* some thread runs the handlers, and no other may */
@@ -66,6 +73,7 @@ struct cq {
 	bool overcommit;
 	bool has_spare; /* the device's queue is larger than size, for SRQ buffers in doubt */
 
+	struct cq_fd fd;
 	struct dev *dev;
 	int comp_vector;
 	struct inbox inbox;

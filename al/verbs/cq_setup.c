@@ -190,22 +190,21 @@ static int configure(struct cq *cq, const struct ibal_cq_attr *attr)
 	cq->overcommit = attr->overcommit;
 	cq->on_notify = attr->on_notify;
 	cq->on_event = attr->on_event;
-	cq->traced = ibal_log_enabled(cq, IBAL_LOG_TRACE);
 	return err;
 }
 
-static int create_by_provider(struct cq *cq, int size, bool notify)
+static int create_by_provider(struct cq *cq, int size)
 {
 	struct dev *dev = cq->dev;
 	const struct provider *provider = dev_provider(dev);
 	int err = -EOPNOTSUPP;
 
 	if (cq->single_threaded && provider->create_unlocked_cq)
-		err = provider->create_unlocked_cq(&dev->adapter, size, cq->comp_vector, notify, cq,
-						   &cq->native, &cq->domain);
+		err = provider->create_unlocked_cq(&dev->adapter, size, cq->comp_vector,
+						   cq->fd.channel, cq, &cq->native, &cq->domain);
 	/* Few devices have thread domains, and those have few. Without one, the driver locks. */
 	if (err)
-		err = provider->create_cq(&dev->adapter, size, cq->comp_vector, notify, cq,
+		err = provider->create_cq(&dev->adapter, size, cq->comp_vector, cq->fd.channel, cq,
 					  &cq->native);
 	return ibal__dev_pinned(dev, err, "create a CQ");
 }
@@ -213,10 +212,12 @@ static int create_by_provider(struct cq *cq, int size, bool notify)
 static int create_native(struct cq *cq, const struct ibal_cq_attr *attr)
 {
 	const int size = native_size(cq->dev, cq->size, false);
-	const bool notify = cq->mode != IBAL_CQ_MANUAL;
-	const int err = attr->create_native ? ibal__host_create_cq(cq, attr, size, notify)
-					    : create_by_provider(cq, size, notify);
+	int err;
 
+	if (cq->mode == IBAL_CQ_MANUAL)
+		ibal__cq_fd_prepare(&cq->fd, cq->dev);
+	err = attr->create_native ? ibal__host_create_cq(cq, attr, size)
+				  : create_by_provider(cq, size);
 	if (!err) {
 		note_native_size(cq);
 		ibal__cq_start(cq);

@@ -26,6 +26,7 @@ struct target {
 
 struct dev {
 	struct adapter adapter;
+	atomic_uint channels; /* that CQs have to themselves */
 	struct ibv_device_attr limits;
 	uint32_t max_message;
 	atomic_bool lost;     /* it takes no more work, but may still be doing what it has */

@@ -65,8 +65,9 @@ COLD void ibal__trace_completions(const void *state, const struct ibv_wc *wc, co
 				  int count)
 {
 	for (int i = 0; i < count; i++)
-		ibal_log(state, IBAL_LOG_TRACE,
-			 "%s is back: id %#" PRIx64 ", address %#" PRIx64 ", length %u, QP %u: %s",
-			 wc[i].opcode & IBV_WC_RECV ? "receive" : "send", (uint64_t)wc[i].wr_id,
-			 addrs[i], wc[i].byte_len, wc[i].qp_num, ibv_wc_status_str(wc[i].status));
+		ibal__trace(
+			state,
+			"%s is back: id %#" PRIx64 ", address %#" PRIx64 ", length %u, QP %u: %s",
+			wc[i].opcode & IBV_WC_RECV ? "receive" : "send", (uint64_t)wc[i].wr_id,
+			addrs[i], wc[i].byte_len, wc[i].qp_num, ibv_wc_status_str(wc[i].status));
 }

@@ -72,7 +72,7 @@ static const char *changed_cq_field(const struct ibv_cq *native,
 	return asked->wc_flags & ~used->wc_flags ? "wc_flags" : NULL;
 }
 
-int ibal__host_create_cq(struct cq *cq, const struct ibal_cq_attr *attr, int size, bool notify)
+int ibal__host_create_cq(struct cq *cq, const struct ibal_cq_attr *attr, int size)
 {
 	struct ibv_cq_init_attr_ex used, asked = { .cqe = (uint32_t)size,
 						   .cq_context = cq,
@@ -82,7 +82,7 @@ int ibal__host_create_cq(struct cq *cq, const struct ibal_cq_attr *attr, int siz
 	int err;
 
 	if (dev_provider(dev)->prepare_cq)
-		dev_provider(dev)->prepare_cq(&dev->adapter, notify, &asked,
+		dev_provider(dev)->prepare_cq(&dev->adapter, cq->fd.channel, &asked,
 					      cq->single_threaded ? &cq->domain : NULL);
 	used = asked;
 	err = begin_call(dev, ibal_obj_handle(dev));

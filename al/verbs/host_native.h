@@ -9,7 +9,7 @@
 
 #include "al/verbs/qp.h"
 
-int ibal__host_create_cq(struct cq *cq, const struct ibal_cq_attr *attr, int size, bool notify);
+int ibal__host_create_cq(struct cq *cq, const struct ibal_cq_attr *attr, int size);
 /* *declined says that the hook itself returned NULL, so that other sizes are worth a try. */
 int ibal__host_create_qp(struct qp *qp, const struct ibal_qp_attr *attr, struct ibv_pd *pd,
 			 const struct ibv_qp_init_attr *init, bool *declined);

@@ -1,6 +1,7 @@
 # One line for each file: lib_sources += al/verbs/NAME.c
 lib_sources += al/verbs/biased_lock.c
 lib_sources += al/verbs/cq.c
+lib_sources += al/verbs/cq_fd.c
 lib_sources += al/verbs/cq_setup.c
 lib_sources += al/verbs/dev.c
 lib_sources += al/verbs/event.c

@@ -11,6 +11,7 @@
 #define FETCHES (ATOMICS | BIT(IBV_WR_RDMA_READ))
 /* IBV_WR_ATOMIC_WRITE, which older headers lack. */
 #define LAST_OPCODE 15U
+#define OPCODE_BITS (BIT(LAST_OPCODE + 1) - 1)
 /* Some iWARP adapters refuse the key 0, even for no bytes. */
 #define PROBE_RKEY 1
 
@@ -30,7 +31,6 @@ void ibal__poster_init(struct poster *poster, const void *object, bool single_th
 	poster->lock = &poster->own_lock;
 	ibal__biased_lock_init(poster->lock, object, single_threaded);
 	poster->capacity = min_u32(poster->depth, STACK_COPIES);
-	poster->traced = ibal_log_enabled(object, IBAL_LOG_TRACE);
 	poster->keys.object = object;
 	poster->keys.context = poster->dev->adapter.context;
 	ibal__keys_init(&poster->keys, ((size_t)poster->depth + BATCH) * poster->max_sge);
@@ -65,7 +65,7 @@ static uint32_t plain_opcodes_of(const struct poster *poster)
 {
 	uint32_t plain = poster->opcodes & ~ATOMICS;
 
-	if (load_relaxed(&poster->gate) != POSTS_OPEN || poster->traced || needs_shield(poster))
+	if (poster->gate != POSTS_OPEN || poster->traced || needs_shield(poster))
 		return 0;
 	if (!poster->opcodes)
 		return 1;
@@ -76,16 +76,35 @@ static uint32_t plain_opcodes_of(const struct poster *poster)
 	return plain;
 }
 
+/* The count of updates keeps a slow thread from undoing what a later one has stored. */
+static void update_plain_opcodes(struct poster *poster)
+{
+	uint32_t old = poster->plain_opcodes;
+
+	while (!atomic_compare_exchange_weak(&poster->plain_opcodes, &old,
+					     (old | OPCODE_BITS) + 1 + plain_opcodes_of(poster)))
+		;
+}
+
 void ibal__poster_set_gate(struct poster *poster, enum post_gate gate)
 {
-	store_release(&poster->gate, (uint8_t)gate);
-	store_release(&poster->plain_opcodes, plain_opcodes_of(poster));
+	poster->gate = (uint8_t)gate;
+	update_plain_opcodes(poster);
 }
 
 void ibal__poster_allow_reads(struct poster *poster, bool allowed)
 {
 	poster->no_read_depth = !allowed;
-	store_release(&poster->plain_opcodes, plain_opcodes_of(poster));
+	update_plain_opcodes(poster);
+}
+
+void ibal__poster_trace(struct poster *poster, enum trace_reason reason, bool on)
+{
+	if (on)
+		poster->traced |= (uint8_t)reason;
+	else
+		poster->traced &= (uint8_t)~reason;
+	update_plain_opcodes(poster);
 }
 
 void ibal__poster_free(struct poster *poster)
@@ -234,13 +253,15 @@ static bool names_keys(enum wr_id_kind kind, const struct any_wr *wr)
 	       !(((const struct ibv_send_wr *)wr)->send_flags & IBV_SEND_INLINE);
 }
 
-static uint64_t *addr_of(enum wr_id_kind kind, struct poster *poster, struct ibv_wc *record)
+static void note_address(enum wr_id_kind kind, struct poster *poster, const struct any_wr *wr,
+			 struct ibv_wc *record, uint64_t seq)
 {
-	const struct ring *ring = &queue_of(poster)->ring;
+	const uint64_t addr = wr->num_sge ? wr->sg_list->addr : 0;
 
 	if (kind == WR_ID_SHARED)
-		return &container_of(record, struct shared_record, record)->addr;
-	return &ring->addrs[record - ring->records];
+		container_of(record, struct shared_record, record)->addr = addr;
+	else
+		ibal__ring_note(&queue_of(poster)->ring, seq, addr);
 }
 
 int ibal__post_describe(enum wr_id_kind kind, struct poster *poster, const struct any_wr *wr,
@@ -253,7 +274,7 @@ int ibal__post_describe(enum wr_id_kind kind, struct poster *poster, const struc
 	if (err)
 		return err;
 	if (unlikely(poster->traced))
-		*addr_of(kind, poster, record) = wr->num_sge ? wr->sg_list->addr : 0;
+		note_address(kind, poster, wr, record, first + index);
 	for (int i = 0; i < wr->num_sge && names_keys(kind, wr); i++) {
 		const uint32_t lkey = wr->sg_list[i].lkey;
 		struct key_use *use = keys_find(&poster->keys, lkey);
@@ -486,10 +507,11 @@ static void trace_chain(enum wr_id_kind kind, const struct poster *poster, const
 	for (uint32_t left = poster->depth; wr && left; wr = wr->next, left--) {
 		const bool has_sges = sges_are_sound(wr, UINT8_MAX) && wr->num_sge;
 
-		ibal_log(poster->keys.object, IBAL_LOG_TRACE,
-			 "posting %s: id %#" PRIx64 ", address %#" PRIx64 ", length %" PRIu64,
-			 kind == WR_ID_SEND ? "send" : "receive", wr->wr_id,
-			 has_sges ? (uint64_t)wr->sg_list->addr : 0, has_sges ? length_of(wr) : 0);
+		ibal__trace(poster->keys.object,
+			    "posting %s: id %#" PRIx64 ", address %#" PRIx64 ", length %" PRIu64,
+			    kind == WR_ID_SEND ? "send" : "receive", wr->wr_id,
+			    has_sges ? (uint64_t)wr->sg_list->addr : 0,
+			    has_sges ? length_of(wr) : 0);
 	}
 }
 

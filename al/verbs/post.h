@@ -14,6 +14,7 @@
 #include "al/verbs/cq.h"
 #include "al/verbs/shared_queue.h"
 #include "al/verbs/shortcut.h"
+#include "complib/usdt.h"
 
 #define STACK_COPIES 32
 #define PLAIN_FLAGS ((unsigned)(IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED))
@@ -43,10 +44,11 @@ struct __attribute__((may_alias)) any_wr {
 void ibal__poster_init(struct poster *poster, const void *object, bool single_threaded);
 /* After that, for a send queue. */
 void ibal__poster_init_sends(struct poster *poster);
-/* Any thread may call these two, one at a time, without the post lock. */
+/* Any thread may call these three, under any lock or none. */
 void ibal__poster_set_gate(struct poster *poster, enum post_gate gate);
 /* Whether the QP's read depth is more than 0. */
 void ibal__poster_allow_reads(struct poster *poster, bool allowed);
+void ibal__poster_trace(struct poster *poster, enum trace_reason reason, bool on);
 void ibal__poster_free(struct poster *poster);
 
 /* Posts the whole chain or none of it, for a caller that has the poster's object pinned. */
@@ -119,7 +121,7 @@ static ALWAYS_INLINE bool read_plain(enum wr_id_kind kind, const struct poster *
 	plain->length = sge->length;
 	plain->lkey = sge->lkey;
 	if (kind != WR_ID_SEND)
-		return likely(opcodes) && likely(plain->length);
+		return likely(opcodes & 1) && likely(plain->length);
 	plain->opcode = send->opcode;
 	/* The four flags that we know are the low bits, so one test bounds them and the opcode. */
 	if (unlikely((plain->opcode | plain->flags) > (PLAIN_FLAGS | IBV_SEND_INLINE)) ||
@@ -287,6 +289,7 @@ static ALWAYS_INLINE int post_chain(const enum wr_id_kind kind, const enum post_
 		ibal__shared_publish(shared, place, (uint32_t)(seq - first));
 	else
 		store_release(&ring->tail, seq);
+	USDT(post, poster->handle, kind, chain);
 	test_hook(HOOK_POST_RECORDED, poster->handle);
 	err = post_to_device(kind, poster->native, copies, &bad);
 	if (unlikely(err) || unlikely(bad))

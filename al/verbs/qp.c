@@ -70,6 +70,7 @@ static void release(void *state)
 
 	if (qp->connection && qp->connection->release)
 		qp->connection->release(qp->connection);
+	ibal__log_unfollow(&qp->log_follower);
 	ibal__ring_free(&qp->sq.ring);
 	ibal__ring_free(&qp->rq.ring);
 	ibal__poster_free(&qp->sq.poster);
@@ -247,6 +248,17 @@ static bool is_single_threaded(const struct qp *qp)
 	return qp->sq.cq->single_threaded && qp->rq.cq->single_threaded;
 }
 
+static void trace(struct qp *qp, enum trace_reason reason, bool on)
+{
+	ibal__poster_trace(&qp->sq.poster, reason, on);
+	ibal__poster_trace(&qp->rq.poster, reason, on);
+}
+
+static void follow_log_level(void *qp)
+{
+	trace(qp, TRACE_BY_LEVEL, ibal_log_enabled(qp, IBAL_LOG_TRACE));
+}
+
 static void set_up_posters(struct qp *qp)
 {
 	ibal__poster_init(&qp->sq.poster, qp, is_single_threaded(qp));
@@ -254,6 +266,7 @@ static void set_up_posters(struct qp *qp)
 	ibal__poster_init(&qp->rq.poster, qp, is_single_threaded(qp));
 	if (!qp->srq)
 		ibal__poster_set_gate(&qp->rq.poster, POSTS_OPEN);
+	ibal__log_follow(&qp->log_follower, qp, follow_log_level);
 }
 
 static int configure(struct qp *qp, const struct ibal_qp_attr *attr)
@@ -280,7 +293,7 @@ static int set_up_queue(struct qp *qp, struct queue *queue, enum wr_id_kind kind
 	poster->keys.retired = &queue->ring.retired;
 	poster->keys.await = ibal__cq_await_key;
 	/* The ring comes first, since a reaper can find the queue as soon as it is attached. */
-	if (ibal__ring_init(&queue->ring, poster->depth, keeps_order(qp), poster->traced))
+	if (ibal__ring_init(&queue->ring, poster->depth, keeps_order(qp)))
 		return ibal_set_error(-ENOMEM, "cannot create a QP of depth %u: out of memory",
 				      poster->depth);
 	err = ibal__cq_reserve(queue, kind);
@@ -496,6 +509,18 @@ int ibal_qp_get_counters(ibal_qp_t qp, struct ibal_qp_counters *counters)
 {
 	return ibal__get(qp.obj, &ibal__qp_class, fill_counters, counters, "ibal_qp_get_counters",
 			 "counters");
+}
+
+int ibal_qp_trace(ibal_qp_t qp, bool on)
+{
+	void *state;
+	const int err = ibal_pin_as(qp.obj, &ibal__qp_class, &state);
+
+	if (err)
+		return err;
+	trace(state, TRACE_BY_REQUEST, on);
+	ibal_unpin(qp.obj);
+	return 0;
 }
 
 static int query(void *state, void *to)

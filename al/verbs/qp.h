@@ -63,6 +63,7 @@ struct qp {
 	ibal_event_fn *on_event;
 	bool addr_change_events;
 	struct target target;
+	struct log_follower log_follower;
 	struct ibal_task task;
 	int reap_delay_ms; /* the task's own */
 

@@ -21,6 +21,11 @@ enum post_gate {
 	POSTS_ENDED,
 };
 
+enum trace_reason {
+	TRACE_BY_LEVEL = 1 << 0,
+	TRACE_BY_REQUEST = 1 << 1,
+};
+
 /* The posting side of a send queue, a receive queue or an SRQ. Under its lock. */
 struct poster {
 	struct biased_lock *lock; /* own_lock, or one that QPs share with their doorbell */
@@ -28,7 +33,7 @@ struct poster {
 	/*
 	 * A bit for each opcode that needs no more than the inline checks; for a receive, bit 0. It
 	 * is 0 unless the gate is open, and on a queue that is traced or needs a shield against
-	 * SIGPIPE.
+	 * SIGPIPE. The upper half counts its updates.
 	 */
 	_Atomic uint32_t plain_opcodes;
 	uint32_t max_message, max_inline, qp_num;
@@ -44,8 +49,8 @@ struct poster {
 	struct key_cache keys;
 	struct biased_lock own_lock;
 
-	_Atomic uint8_t gate; /* enum post_gate: see ibal__poster_set_gate() */
-	bool traced;
+	_Atomic uint8_t gate;	   /* enum post_gate: see ibal__poster_set_gate() */
+	_Atomic uint8_t traced;	   /* enum trace_reason */
 	atomic_bool no_read_depth; /* a read or an atomic could never be issued */
 	_Atomic uint64_t probed;   /* the value of "signaled" after the last probe */
 	struct dev *dev;
@@ -84,7 +89,7 @@ struct queue {
 	struct list ready;   /* it is on the list while it has results, and is not paused */
 	struct heap waiters; /* for values of ring.retired */
 	bool paused;	     /* results wait in the queue */
-	bool plain;	     /* it is not paused or traced, and has no SRQ and no silent sends */
+	bool simple;	     /* it is not paused, and has no SRQ and no silent sends */
 	ibal_obj_t handle;
 	const struct slot *slot; /* the handle's */
 	void (*on_completion)(ibal_qp_t qp, const struct ibv_wc *wc, int count, void *context);
@@ -106,6 +111,12 @@ struct queue {
 	struct list eventful;	     /* under the CQ's event lock */
 	struct queue *next_borrowed; /* by its borrower */
 };
+
+/* Whether its results can go to a handler where they lie. Under the CQ's lock. */
+static ALWAYS_INLINE bool queue_is_plain(const struct queue *queue)
+{
+	return likely(queue->simple) && likely(!load_relaxed(&queue->poster.traced));
+}
 
 /* Whether someone waits for a send that no completion will cover, and a probe may be posted. */
 static inline bool queue_needs_probe(const struct queue *queue)

@@ -67,6 +67,7 @@ static void release(void *state)
 {
 	struct srq *srq = state;
 
+	ibal__log_unfollow(&srq->log_follower);
 	ibal__free_list_free(&srq->shared.records);
 	ibal__poster_free(&srq->shared.poster);
 }
@@ -116,6 +117,14 @@ static int configure(struct srq *srq, const struct ibal_srq_attr *attr)
 	return err ? err : check_limit(srq, attr->cap.srq_limit);
 }
 
+static void follow_log_level(void *state)
+{
+	struct srq *srq = state;
+
+	ibal__poster_trace(&srq->shared.poster, TRACE_BY_LEVEL,
+			   ibal_log_enabled(srq, IBAL_LOG_TRACE));
+}
+
 static int set_up_queue(struct srq *srq)
 {
 	struct poster *poster = &srq->shared.poster;
@@ -124,6 +133,7 @@ static int set_up_queue(struct srq *srq)
 	poster->keys.await = ibal__shared_await_key;
 	ibal__poster_init(poster, srq, false);
 	ibal__poster_set_gate(poster, POSTS_OPEN);
+	ibal__log_follow(&srq->log_follower, srq, follow_log_level);
 	if (ibal__shared_init(&srq->shared, &srq->task))
 		return ibal_set_error(-ENOMEM, "cannot create an SRQ of depth %u: out of memory",
 				      poster->depth);

@@ -11,6 +11,7 @@ struct srq {
 	struct ibv_srq *native;
 	struct pd *pd;
 	struct target target;
+	struct log_follower log_follower;
 	struct inbox inbox;
 	struct ibal_task task;
 	ibal_reclaim_fn *on_reclaim;

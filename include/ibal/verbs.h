@@ -158,6 +158,8 @@ IBAL_MUST_CHECK int ibal_cq_create(ibal_dev_t dev, const struct ibal_cq_attr *at
  * number of completions, and 0 if another thread is delivering. Not for IBAL_CQ_POLL.
  */
 int ibal_cq_process(ibal_cq_t cq, int budget);
+/* IBAL_CQ_MANUAL: a descriptor that is readable while ibal_cq_process() has work. */
+IBAL_MUST_CHECK int ibal_cq_fd(ibal_cq_t cq);
 /* IBAL_CQ_POLL: stores up to count completions of live QPs, and returns how many. */
 IBAL_MUST_CHECK int ibal_cq_poll(ibal_cq_t cq, int count, struct ibv_wc *wc);
 /*
@@ -295,6 +297,8 @@ struct ibal_qp_counters {
 	uint64_t full;			       /* posts refused with -EAGAIN */
 };
 IBAL_MUST_CHECK int ibal_qp_get_counters(ibal_qp_t qp, struct ibal_qp_counters *counters);
+/* Logs this QP's posts and completions, whatever the instance's log level. */
+IBAL_MUST_CHECK int ibal_qp_trace(ibal_qp_t qp, bool on);
 
 /*
  * ---- Native objects ----

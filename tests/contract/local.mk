@@ -3,6 +3,7 @@ contract_sources += tests/contract/common.c
 contract_sources += tests/contract/adopted_keys.c
 contract_sources += tests/contract/bad_input.c
 contract_sources += tests/contract/cq.c
+contract_sources += tests/contract/cq_fd.c
 contract_sources += tests/contract/cq_poll.c
 contract_sources += tests/contract/device.c
 contract_sources += tests/contract/ending.c

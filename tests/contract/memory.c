@@ -184,6 +184,32 @@ TEST(an_mr_finds_its_request_among_qps_that_come_and_go)
 	rig_close(rig);
 }
 
+TEST(an_mr_waits_for_the_last_of_the_qps_that_name_it)
+{
+	for (size_t last = 0; last < 3; last++) {
+		struct rig *rig = rig_open(NULL);
+		struct buffer *buffer = rig_buffer(rig, 64);
+		struct ibv_sge sge = buffer_sge(buffer, 0, 64);
+		struct end *ends[3];
+
+		for (size_t i = 0; i < ARRAY_SIZE(ends); i++) {
+			ends[i] = rig_qp(rig, NULL);
+			require_ok(
+				end_post_recv(ends[i], &(struct ibv_recv_wr){ 0, NULL, &sge, 1 }));
+		}
+		for (size_t i = 0; i < ARRAY_SIZE(ends); i++) {
+			if (i != last)
+				rig_destroy(&ends[i]->watch);
+		}
+		require_ok(ibal_destroy(buffer->mr.obj));
+		rig_settle();
+		require(!buffer->watch.destroyed);
+		rig_destroy(&ends[last]->watch);
+		await_destroyed(&buffer->watch);
+		rig_close(rig);
+	}
+}
+
 TEST(an_mr_waits_for_the_send_that_names_it)
 {
 	struct rig *rig = rig_open(NULL);

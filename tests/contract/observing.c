@@ -1,6 +1,7 @@
 /* Counters, trace lines and dumps. */
 #include "tests/contract/common.h"
 
+#include <ibal/cm.h>
 #include <inttypes.h>
 
 static void *read_counters(void *argument)
@@ -82,6 +83,88 @@ TEST(tracing_logs_the_id_address_and_length_of_each_post_and_completion)
 {
 	check_traces(IBAL_LOG_TRACE, IBAL_CQ_DISPATCH, 1);
 	check_traces(IBAL_LOG_TRACE, IBAL_CQ_POLL, 1);
+}
+
+/* Returns how many lines show a receive of the end's: 2 if it is traced. */
+static int traces_of_a_receive(struct rig *rig, struct end *from, struct end *to)
+{
+	static uint64_t id = 0xabc000;
+	struct ibv_sge sge = buffer_sge(rig->mem, 4096, 1237);
+	const size_t sends = from->sends.posted, recvs = to->recvs.posted;
+
+	require_ok(end_post_recv(to, &(struct ibv_recv_wr){ ++id, NULL, &sge, 1 }));
+	require_ok(end_send(from, 1237));
+	await_send(from, sends);
+	await_recv(to, recvs);
+	return count_traces(rig, id, &sge);
+}
+
+TEST(tracing_can_be_turned_on_and_off_for_one_qp_or_for_all)
+{
+	for (enum ibal_cq_mode mode = IBAL_CQ_DISPATCH; mode <= IBAL_CQ_POLL; mode++) {
+		struct rig *rig = rig_open(NULL);
+		struct pair pair;
+
+		rig->queue = rig_cq(rig, &(struct ibal_cq_attr){ .mode = mode });
+		pair = rig_pair(rig, NULL);
+		require_eq(traces_of_a_receive(rig, pair.a, pair.b), 0);
+		require_ok(ibal_qp_trace(pair.b->qp, true));
+		require_eq(traces_of_a_receive(rig, pair.a, pair.b), 2);
+		require_eq(traces_of_a_receive(rig, pair.b, pair.a), 0);
+
+		require_ok(ibal_set_log_level(rig->al, IBAL_LOG_TRACE));
+		require_eq(traces_of_a_receive(rig, pair.b, pair.a), 2);
+		require_ok(ibal_set_log_level(rig->al, IBAL_LOG_ERROR));
+		require_eq(traces_of_a_receive(rig, pair.b, pair.a), 0);
+		require_eq(traces_of_a_receive(rig, pair.a, pair.b), 2);
+
+		require_ok(ibal_qp_trace(pair.b->qp, false));
+		require_eq(traces_of_a_receive(rig, pair.a, pair.b), 0);
+		rig_close(rig);
+	}
+}
+
+TEST(a_request_from_before_the_trace_is_logged_with_no_other_requests_address)
+{
+	struct rig *rig = rig_open(NULL);
+	struct pair pair = rig_pair(rig, &(struct ibal_qp_attr){ .cap.max_recv_wr = 1 });
+	struct ibv_sge sge = buffer_sge(rig->mem, 8192, 1237);
+	const size_t lap = 32;
+	char *log;
+
+	require_ok(ibal_qp_trace(pair.b->qp, true));
+	for (size_t i = 0; i < lap; i++)
+		require_eq(traces_of_a_receive(rig, pair.a, pair.b), 2);
+	require_ok(ibal_qp_trace(pair.b->qp, false));
+	require_ok(end_post_recv(pair.b, &(struct ibv_recv_wr){ 0xdef456, NULL, &sge, 1 }));
+	require_ok(ibal_qp_trace(pair.b->qp, true));
+	require_ok(end_send(pair.a, 1237));
+	await_recv(pair.b, lap);
+	log = rig_log(rig);
+	require(strstr(log, "id 0xdef456, address 0, length 1237"));
+	free(log);
+	rig_close(rig);
+}
+
+TEST(one_poll_gives_the_results_of_traced_and_other_qps_alike)
+{
+	struct rig *rig = rig_open(NULL);
+	struct ibv_wc wc[8];
+	struct pair pair;
+
+	rig->queue = rig_cq(rig, &(struct ibal_cq_attr){ .mode = IBAL_CQ_POLL });
+	pair = rig_pair(rig, NULL);
+	rig->queue->by_hand = true;
+	require_ok(ibal_qp_trace(pair.b->qp, true));
+	post_recvs(pair.a, 2);
+	post_recvs(pair.b, 2);
+	require_ok(ibal_qp_disconnect(pair.a->qp));
+	await_event(&pair.a->watch, IBAL_EVENT_DISCONNECTED);
+	require_ok(ibal_qp_disconnect(pair.b->qp));
+	await_event(&pair.b->watch, IBAL_EVENT_DISCONNECTED);
+	require_eq(ibal_cq_poll(rig->queue->cq, 8, wc), 4);
+	rig_note_polled(rig, wc, 4);
+	rig_close(rig);
 }
 
 TEST(below_the_trace_level_no_request_is_logged)

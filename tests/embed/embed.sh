@@ -69,6 +69,14 @@ a_service_places_its_thread_and_changes_the_log_level_from_a_timer() {
 	END
 }
 
+a_loop_sleeps_on_a_cq_and_traces_one_qp() {
+	"${cc[@]}" -o "$tmp/loop" "$here/loop.c" "${flags[@]}"
+	"$tmp/loop" >"$tmp/out"
+	[ "$(grep -c '^log: qp "watched"' "$tmp/out")" = 2 ]
+	[ "$(grep -vc watched "$tmp/out")" = 1 ]
+	grep -qx '2 writes are back' "$tmp/out"
+}
+
 a_program_has_a_probe_for_each_destroy_state() {
 	local state
 
@@ -80,6 +88,10 @@ a_program_has_a_probe_for_each_destroy_state() {
 	for state in new live closing teardown dead; do
 		grep -qx "ibal:$state 3" "$tmp/probes" || fail "no probe $state with three arguments"
 	done
+	"${cc[@]}" -o "$tmp/main" "$here"/{main,exchange}.c "${flags[@]}"
+	readelf -n "$tmp/main" >"$tmp/probes"
+	grep -q 'Name: post$' "$tmp/probes"
+	grep -q 'Name: completion$' "$tmp/probes"
 }
 
 a_cxx_program_gets_its_callbacks() {
@@ -175,4 +187,5 @@ run_tests make_builds_a_program_through_pkg_config \
 	the_core_needs_no_libibverbs a_program_that_never_connects_needs_no_librdmacm \
 	a_target_gets_a_command_and_its_aligned_data_in_memory_of_its_own \
 	a_qp_made_by_mlx5dv_receives_into_a_dmabuf \
+	a_loop_sleeps_on_a_cq_and_traces_one_qp \
 	every_header_is_installed uninstall_leaves_no_file

@@ -29,7 +29,7 @@ a_second_deliverer_at_once_is_caught() {
 }
 
 a_dispatcher_that_forgets_that_it_missed_its_turn_is_caught() {
-	mutate al/verbs/cq.c 'cq->missed = true;' ''
+	mutate al/verbs/cq.c $'\t\tcq->missed = true;' ''
 	explorer_finds 'lost wake-up' \
 		a_dispatcher_that_finds_a_process_call_delivering_comes_back_to_arm
 }
@@ -41,6 +41,12 @@ a_deliverer_that_keeps_a_queue_through_its_teardown_is_caught() {
 			if' 'biased_unlock(turn.hold); turn.hold = biased_lock(&cq->lock);
 			pass = (struct pass){ record, queue->handle }; if'
 	explorer_finds 'use after free|data race' a_poller_against_a_qps_teardown_touches_nothing_of_it
+}
+
+a_descriptor_that_is_cleared_with_no_look_afterwards_is_caught() {
+	mutate al/verbs/cq.c 'end_delivery(cq, hold, !turn.dry || has_backlog(cq));' \
+		'end_delivery(cq, hold, false); if (clears) ibal__cq_fd_clear(&cq->fd, cq->dev);'
+	explorer_finds 'lost wake-up' a_cqs_descriptor_misses_no_completion
 }
 
 # ---- The ring ----
@@ -70,8 +76,8 @@ a_later_failure_that_is_taken_as_proof_of_success_is_caught() {
 }
 
 a_doubled_entry_that_is_believed_is_caught() {
-	mutate al/request/ring.c 'ring_distance(wc, ring_wr_id(ring, ring->done));' '0;'
-	test_fails property a_devices_quirks_change_nothing_that_the_model_says
+	mutate al/request/ring.c 'ring_distance(wc->wr_id, ring_wr_id(ring, ring->done));' '0;'
+	test_fails property a_ring_gives_what_the_model_says_for_any_completions
 }
 
 # ---- Posting ----
@@ -146,7 +152,7 @@ an_mr_that_waits_for_no_request_is_caught() {
 
 a_queue_that_takes_the_other_uses_of_its_key_with_it_is_caught() {
 	mutate al/verbs/keys.c 'replace_in(shard, use, next_of_key(use));' 'replace_in(shard, use, use);'
-	test_fails contract an_mr_finds_its_request_among_qps_that_come_and_go
+	test_fails contract an_mr_waits_for_the_last_of_the_qps_that_name_it
 }
 
 a_table_of_keys_that_goes_by_the_pds_wrapper_is_caught() {

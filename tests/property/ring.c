@@ -104,7 +104,7 @@ static void post_one(void)
 			.qp_num = QP_NUM,
 		};
 		if (model.traced)
-			ring->addrs[seq & ring->mask] = n;
+			ibal__ring_note(ring, seq, n);
 		ring->tail = seq + 1;
 	}
 }
@@ -309,7 +309,7 @@ static void set_up(void)
 	loan.count = 0;
 	for (int i = 0; i < RINGS; i++) {
 		rings[i] = (struct ring){ 0 };
-		expect_eq(ibal__ring_init(&rings[i], model.depth, model.ordered, model.traced), 0);
+		expect_eq(ibal__ring_init(&rings[i], model.depth, model.ordered), 0);
 		ibal__ring_start(&rings[i], model.is_receive ? WR_ID_RECV : WR_ID_SEND, model.index,
 				 model.first);
 	}

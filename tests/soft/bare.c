@@ -110,7 +110,7 @@ struct ibv_cq *bare_cq(struct bare *bare, int size)
 {
 	struct holder *holder = new_holder(ibal_obj_handle(bare->adapter.object));
 
-	require_eq(soft->create_cq(&bare->adapter, size, 0, true, holder, &holder->cq), 0);
+	require_eq(soft->create_cq(&bare->adapter, size, 0, NULL, holder, &holder->cq), 0);
 	commit(holder);
 	return holder->cq;
 }

@@ -177,17 +177,53 @@ static int fail(const struct adapter *adapter, int err, const char *step)
 			      ibal__strerror(err));
 }
 
-static int start_completions(struct adapter *adapter, struct verbs_dev *dev)
+/*
+ * The CQs of a removed device cannot be destroyed, so libibverbs never frees them or their channel.
+ * The descriptor, at least, need not be lost with them.
+ */
+void ibal__ibverbs_close_channel(struct ibv_comp_channel *channel)
 {
+	if (ibv_destroy_comp_channel(channel))
+		close(channel->fd);
+}
+
+int ibal__ibverbs_open_channel(struct adapter *adapter, struct ibv_comp_channel **channel)
+{
+	struct ibv_comp_channel *made;
 	int changed;
 
 	errno = 0;
-	dev->channel = ibv_create_comp_channel(adapter->context);
-	if (!dev->channel)
-		return fail(adapter, verbs_errno(), "create a completion channel");
-	changed = set_blocking(dev->channel->fd, false);
-	if (changed < 0)
-		return fail(adapter, changed, "set up the completion channel");
+	made = ibv_create_comp_channel(adapter->context);
+	if (!made)
+		return verbs_errno();
+	changed = set_blocking(made->fd, false);
+	if (changed < 0) {
+		ibal__ibverbs_close_channel(made);
+		return changed;
+	}
+	*channel = made;
+	return 0;
+}
+
+/* Its one CQ is pinned, so no destroy can be under way. */
+int ibal__ibverbs_read_channel(struct ibv_comp_channel *channel)
+{
+	struct ibv_cq *cq;
+	void *unused;
+
+	errno = 0;
+	if (ibv_get_cq_event(channel, &cq, &unused))
+		return errno == EAGAIN || errno == EINTR ? 0 : verbs_errno();
+	ibv_ack_cq_events(cq, 1);
+	return 1;
+}
+
+static int start_completions(struct adapter *adapter, struct verbs_dev *dev)
+{
+	const int err = ibal__ibverbs_open_channel(adapter, &dev->channel);
+
+	if (err)
+		return fail(adapter, err, "create a completion channel");
 	ibal_task_init(&dev->completions, adapter->object, IBAL_TASK_WHILE_CLOSING,
 		       on_completion_channel, adapter);
 	return ibal_task_watch(&dev->completions, dev->channel->fd, IBAL_TASK_READABLE);
@@ -235,10 +271,6 @@ void ibal__ibverbs_events_stop(struct adapter *adapter)
 		list_remove(&dev->reader);
 		pthread_mutex_unlock(&readers_lock);
 	}
-	/*
-	 * The CQs of a removed device cannot be destroyed, so libibverbs never frees them or their
-	 * channel. The descriptor, at least, need not be lost with them.
-	 */
-	if (dev->channel && ibv_destroy_comp_channel(dev->channel))
-		close(dev->channel->fd);
+	if (dev->channel)
+		ibal__ibverbs_close_channel(dev->channel);
 }

@@ -52,6 +52,9 @@ __typeof__(ibv_create_qp) ibal__mlx5_create_qp;
 /* events.c */
 int ibal__ibverbs_events_start(struct adapter *adapter, bool take_async);
 void ibal__ibverbs_events_stop(struct adapter *adapter);
+int ibal__ibverbs_open_channel(struct adapter *adapter, struct ibv_comp_channel **channel);
+int ibal__ibverbs_read_channel(struct ibv_comp_channel *channel);
+void ibal__ibverbs_close_channel(struct ibv_comp_channel *channel);
 /* Keeps the destroy of a CQ, QP or SRQ apart from the reading of events, where that is needed. */
 bool ibal__ibverbs_guard(void);
 void ibal__ibverbs_unguard(bool guarded);
@@ -66,9 +69,9 @@ int ibal__ibverbs_reg_mr(struct ibv_pd *pd, void *addr, size_t length, uint64_t 
 int ibal__ibverbs_reg_dmabuf_mr(struct ibv_pd *pd, int fd, uint64_t offset, size_t length,
 				uint64_t iova, unsigned access, struct ibv_mr **mr);
 int ibal__ibverbs_dereg_mr(struct ibv_mr *mr);
-int ibal__ibverbs_create_cq(struct adapter *adapter, int size, int comp_vector, bool notify,
-			    void *cq_context, struct ibv_cq **cq);
-void ibal__ibverbs_prepare_cq(struct adapter *adapter, bool notify,
+int ibal__ibverbs_create_cq(struct adapter *adapter, int size, int comp_vector,
+			    struct ibv_comp_channel *channel, void *cq_context, struct ibv_cq **cq);
+void ibal__ibverbs_prepare_cq(struct adapter *adapter, struct ibv_comp_channel *channel,
 			      struct ibv_cq_init_attr_ex *attr, struct ibv_td **domain);
 int ibal__ibverbs_moderate_cq(struct ibv_cq *cq, uint16_t count, uint16_t period_us);
 int ibal__ibverbs_resize_cq(struct ibv_cq *cq, int size);
@@ -85,8 +88,8 @@ int ibal__ibverbs_destroy_qp(struct ibv_qp *qp);
 
 /* unlocked.c */
 int ibal__ibverbs_create_unlocked_cq(struct adapter *adapter, int size, int comp_vector,
-				     bool notify, void *cq_context, struct ibv_cq **cq,
-				     struct ibv_td **domain);
+				     struct ibv_comp_channel *channel, void *cq_context,
+				     struct ibv_cq **cq, struct ibv_td **domain);
 int ibal__ibverbs_alloc_parent_domain(struct ibv_pd *pd, struct ibv_td *domain,
 				      struct ibv_pd **parent);
 int ibal__ibverbs_dealloc_td(struct ibv_td *domain);

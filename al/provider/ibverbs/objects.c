@@ -47,23 +47,23 @@ int ibal__ibverbs_dereg_mr(struct ibv_mr *mr)
 	return ibal__ibverbs_unmask(context, verbs_status(ibv_dereg_mr(mr)));
 }
 
-int ibal__ibverbs_create_cq(struct adapter *adapter, int size, int comp_vector, bool notify,
-			    void *cq_context, struct ibv_cq **cq)
+int ibal__ibverbs_create_cq(struct adapter *adapter, int size, int comp_vector,
+			    struct ibv_comp_channel *channel, void *cq_context, struct ibv_cq **cq)
 {
 	const struct verbs_dev *dev = adapter->private;
 
 	errno = 0;
-	*cq = ibv_create_cq(adapter->context, size, cq_context, notify ? dev->channel : NULL,
+	*cq = ibv_create_cq(adapter->context, size, cq_context, channel ? channel : dev->channel,
 			    comp_vector);
 	return *cq ? 0 : verbs_errno();
 }
 
-void ibal__ibverbs_prepare_cq(struct adapter *adapter, bool notify,
+void ibal__ibverbs_prepare_cq(struct adapter *adapter, struct ibv_comp_channel *channel,
 			      struct ibv_cq_init_attr_ex *attr, struct ibv_td **domain)
 {
 	const struct verbs_dev *dev = adapter->private;
 
-	attr->channel = notify ? dev->channel : NULL;
+	attr->channel = channel ? channel : dev->channel;
 	attr->wc_flags = IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_IMM | IBV_WC_EX_WITH_QP_NUM;
 	if (domain)
 		*domain = ibv_alloc_td(adapter->context, &(struct ibv_td_init_attr){ 0 });

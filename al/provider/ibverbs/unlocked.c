@@ -2,8 +2,8 @@
 #include "al/provider/ibverbs/ibverbs.h"
 
 int ibal__ibverbs_create_unlocked_cq(struct adapter *adapter, int size, int comp_vector,
-				     bool notify, void *cq_context, struct ibv_cq **cq,
-				     struct ibv_td **domain)
+				     struct ibv_comp_channel *channel, void *cq_context,
+				     struct ibv_cq **cq, struct ibv_td **domain)
 {
 	struct ibv_cq_init_attr_ex attr = {
 		.cqe = (uint32_t)size,
@@ -15,7 +15,7 @@ int ibal__ibverbs_create_unlocked_cq(struct adapter *adapter, int size, int comp
 	int err;
 
 	errno = 0;
-	ibal__ibverbs_prepare_cq(adapter, notify, &attr, &made);
+	ibal__ibverbs_prepare_cq(adapter, channel, &attr, &made);
 	if (!made)
 		return verbs_errno();
 	extended = ibv_create_cq_ex(adapter->context, &attr);

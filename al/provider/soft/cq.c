@@ -67,14 +67,14 @@ static void free_cq(struct soft_cq *cq)
 	free(cq);
 }
 
-int ibal__soft_create_cq(struct adapter *adapter, int size, int comp_vector, bool notify,
-			 void *cq_context, struct ibv_cq **native)
+int ibal__soft_create_cq(struct adapter *adapter, int size, int comp_vector,
+			 struct ibv_comp_channel *channel, void *cq_context, struct ibv_cq **native)
 {
 	struct soft_dev *dev = soft_dev_of(adapter->context);
 	struct soft_cq *cq;
 	int err = soft_fault(dev, IBAL_SOFT_CREATE, NULL);
 
-	(void)notify;
+	(void)channel;
 	if (err)
 		return err;
 	if (comp_vector < 0 || comp_vector >= SOFT_COMP_VECTORS)

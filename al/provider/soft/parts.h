@@ -37,8 +37,9 @@ int ibal__soft_reg_mr(struct ibv_pd *pd, void *addr, size_t length, uint64_t iov
 int ibal__soft_dereg_mr(struct ibv_mr *native);
 
 /* cq.c */
-int ibal__soft_create_cq(struct adapter *adapter, int size, int comp_vector, bool notify,
-			 void *cq_context, struct ibv_cq **native);
+int ibal__soft_create_cq(struct adapter *adapter, int size, int comp_vector,
+			 struct ibv_comp_channel *channel, void *cq_context,
+			 struct ibv_cq **native);
 int ibal__soft_resize_cq(struct ibv_cq *native, int size);
 int ibal__soft_destroy_cq(struct ibv_cq *native);
 int ibal__soft_poll_cq(struct ibv_cq *native, int count, struct ibv_wc *wc);

@@ -96,11 +96,12 @@ SCENARIO(a_revoker_sees_an_owner_whose_flag_is_still_buffered, .preemptions = 1)
 	fabric_close();
 }
 
-static void own_and_disconnect(void)
+static void own_and_come_back(void)
 {
 	take();
+	take();
 	explore_post(&biased);
-	require_ok(ibal_qp_disconnect(near->qp));
+	take();
 }
 
 static void take_over(void)
@@ -110,12 +111,12 @@ static void take_over(void)
 		take();
 }
 
-/* The first thread can find that it is the owner, and raise its flag only when the second is. */
+/* The first thread's memo leads it to its old seat, while the second has the bias. */
 SCENARIO(a_former_owner_does_not_disturb_the_thread_that_has_the_bias_now, .preemptions = 2)
 {
 	set_up(0, IBAL_CQ_MANUAL);
 	explore_buffer_stores();
-	explore_race(own_and_disconnect, take_over);
+	explore_race(own_and_come_back, take_over);
 	fabric_close();
 }
 
@@ -155,7 +156,9 @@ SCENARIO(a_poll_by_memo_against_a_destroy_runs_whole_or_not_at_all, .preemptions
 SCENARIO(a_handlers_fenced_pin_holds_or_fails_against_a_destroy, .preemptions = 1)
 {
 	fabric.counted_pins = true;
-	set_up(0, IBAL_CQ_MANUAL);
+	fabric_open(0, "soft", IBAL_CQ_MANUAL);
+	fabric_link(4);
+	end_stock(far, 4);
 	explore_buffer_stores();
 	explore_race(own_and_take, destroy_near);
 	fabric_close();

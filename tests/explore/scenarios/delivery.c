@@ -1,4 +1,6 @@
 /* Completions on their way from a CQ to a handler or a poller. */
+#include <poll.h>
+
 #include "tests/explore/scenarios/fabric.h"
 
 static struct end *const near = &fabric.near, *const far = &fabric.far;
@@ -100,6 +102,46 @@ SCENARIO(no_completion_is_missed_while_the_library_arms, .preemptions = 2)
 {
 	set_up(explore_choose(2), IBAL_CQ_DISPATCH, 2);
 	explore_race(send_twice, await_both);
+	fabric_close();
+}
+
+static void send_and_disconnect(void)
+{
+	require_ok(end_send(near));
+	require_ok(ibal_qp_disconnect(near->qp));
+}
+
+static void sleep_on_the_descriptor(void)
+{
+	struct pollfd ready = { .fd = ibal_cq_fd(queue->cq), .events = POLLIN };
+
+	while (!near->events[IBAL_EVENT_DISCONNECTED]) {
+		require_eq(poll(&ready, 1, -1), 1);
+		require_ge(ibal_cq_process(queue->cq, 1), 0);
+	}
+}
+
+static void sleep_for_two(void)
+{
+	struct pollfd ready = { .fd = ibal_cq_fd(queue->cq), .events = POLLIN };
+
+	while (near->returned < 2) {
+		require_eq(poll(&ready, 1, -1), 1);
+		require_ge(ibal_cq_process(queue->cq, 4), 0);
+	}
+}
+
+SCENARIO(a_cqs_descriptor_misses_no_completion, .preemptions = 2)
+{
+	set_up(0, IBAL_CQ_MANUAL, 2);
+	explore_race(send_twice, sleep_for_two);
+	fabric_close();
+}
+
+SCENARIO(a_cqs_descriptor_misses_no_event, .preemptions = 0)
+{
+	set_up(1, IBAL_CQ_MANUAL, 2);
+	explore_race(send_and_disconnect, sleep_on_the_descriptor);
 	fabric_close();
 }
 
