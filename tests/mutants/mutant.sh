@@ -88,10 +88,10 @@ test_fails() {
 	must_fail "^FAIL: $2: " "$tmp/$1" "$2"
 }
 
-# Every function of the script whose name ends in _is_caught.
+# Every function of the script whose name ends in _is_caught, and matches MUTANTS if that is set.
 run_mutants() {
 	local names
 
-	mapfile -t names < <(compgen -A function | grep '_is_caught$')
+	mapfile -t names < <(compgen -A function | grep '_is_caught$' | grep -E "${MUTANTS:-.}")
 	run_tests "${names[@]}"
 }

@@ -96,27 +96,27 @@ SCENARIO(a_revoker_sees_an_owner_whose_flag_is_still_buffered, .preemptions = 1)
 	fabric_close();
 }
 
-static void own_and_come_back(void)
+static void own_and_arm(void)
 {
-	take();
 	take();
 	explore_post(&biased);
-	take();
+	require_ok(ibal_cq_arm(queue->cq, false));
 }
 
-static void take_over(void)
+static void take_over_and_arm(void)
 {
 	explore_await(&biased, 1);
-	for (unsigned i = 0; i < USES_FOR_BIAS + 1; i++)
+	for (unsigned i = 0; i < USES_FOR_BIAS; i++)
 		take();
+	require_ok(ibal_cq_arm(queue->cq, false));
 }
 
-/* The first thread's memo leads it to its old seat, while the second has the bias. */
+/* The first thread can find that it is the owner, and enter its seat only when the second is. */
 SCENARIO(a_former_owner_does_not_disturb_the_thread_that_has_the_bias_now, .preemptions = 2)
 {
-	set_up(0, IBAL_CQ_MANUAL);
+	set_up(0, IBAL_CQ_POLL);
 	explore_buffer_stores();
-	explore_race(own_and_come_back, take_over);
+	explore_race(own_and_arm, take_over_and_arm);
 	fabric_close();
 }
 
