@@ -52,8 +52,9 @@ enum soft_denial ibal__soft_see_through(struct soft_qp *qp, uint32_t *key, uint6
 					uint64_t length, unsigned access);
 
 /* cq.c */
-int ibal__soft_create_cq(struct adapter *adapter, int size, int comp_vector, bool notify,
-			 void *cq_context, struct ibv_cq **native);
+int ibal__soft_create_cq(struct adapter *adapter, int size, int comp_vector,
+			 struct ibv_comp_channel *channel, void *cq_context,
+			 struct ibv_cq **native);
 int ibal__soft_resize_cq(struct ibv_cq *native, int size);
 int ibal__soft_destroy_cq(struct ibv_cq *native);
 int ibal__soft_poll_cq(struct ibv_cq *native, int count, struct ibv_wc *wc);

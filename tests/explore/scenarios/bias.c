@@ -96,26 +96,27 @@ SCENARIO(a_revoker_sees_an_owner_whose_flag_is_still_buffered, .preemptions = 1)
 	fabric_close();
 }
 
-static void own_and_disconnect(void)
+static void own_and_arm(void)
 {
 	take();
 	explore_post(&biased);
-	require_ok(ibal_qp_disconnect(near->qp));
+	require_ok(ibal_cq_arm(queue->cq, false));
 }
 
-static void take_over(void)
+static void take_over_and_arm(void)
 {
 	explore_await(&biased, 1);
-	for (unsigned i = 0; i < USES_FOR_BIAS + 1; i++)
+	for (unsigned i = 0; i < USES_FOR_BIAS; i++)
 		take();
+	require_ok(ibal_cq_arm(queue->cq, false));
 }
 
-/* The first thread can find that it is the owner, and raise its flag only when the second is. */
+/* The first thread can find that it is the owner, and enter its seat only when the second is. */
 SCENARIO(a_former_owner_does_not_disturb_the_thread_that_has_the_bias_now, .preemptions = 2)
 {
-	set_up(0, IBAL_CQ_MANUAL);
+	set_up(0, IBAL_CQ_POLL);
 	explore_buffer_stores();
-	explore_race(own_and_disconnect, take_over);
+	explore_race(own_and_arm, take_over_and_arm);
 	fabric_close();
 }
 
@@ -155,7 +156,9 @@ SCENARIO(a_poll_by_memo_against_a_destroy_runs_whole_or_not_at_all, .preemptions
 SCENARIO(a_handlers_fenced_pin_holds_or_fails_against_a_destroy, .preemptions = 1)
 {
 	fabric.counted_pins = true;
-	set_up(0, IBAL_CQ_MANUAL);
+	fabric_open(0, "soft", IBAL_CQ_MANUAL);
+	fabric_link(4);
+	end_stock(far, 4);
 	explore_buffer_stores();
 	explore_race(own_and_take, destroy_near);
 	fabric_close();
