@@ -5,6 +5,10 @@
 #include <infiniband/verbs.h>
 #include <netinet/in.h>
 #include <stdbool.h>
+#include <string.h>
+
+/* The destination QP of every multicast. */
+#define MULTICAST_QP_NUM UINT32_C(0xffffff)
 
 union cm_address {
 	struct sockaddr any;
@@ -27,6 +31,19 @@ static inline uint16_t cm_address_port(const union cm_address *address)
 {
 	return ntohs(address->any.sa_family == AF_INET ? address->v4.sin_port
 						       : address->v6.sin6_port);
+}
+
+/* RoCE v2 writes an IPv4 address as ::ffff:a.b.c.d. */
+static inline bool gid_is_ipv4(const union ibv_gid *gid)
+{
+	static const uint8_t prefix[12] = { [10] = 0xff, 0xff };
+
+	return !memcmp(gid->raw, prefix, sizeof(prefix));
+}
+
+static inline bool gid_is_multicast(const union ibv_gid *gid)
+{
+	return gid_is_ipv4(gid) ? gid->raw[12] >> 4 == 0xe : gid->raw[0] == 0xff;
 }
 
 void ibal__address_set_port(union cm_address *address, uint16_t port);

@@ -184,12 +184,18 @@ struct provider {
 	int (*arm_srq)(struct ibv_srq *srq, uint32_t limit);
 	int (*destroy_srq)(struct ibv_srq *srq);
 
-	/* Always RC, with sq_sig_all = 0. The QP starts in RESET. */
+	/* RC, UC or UD, with sq_sig_all = 0. The QP starts in RESET. */
 	int (*create_qp)(struct adapter *adapter, struct ibv_pd *pd, struct ibv_qp_init_attr *attr,
 			 struct ibv_qp **qp);
 	int (*modify_qp)(struct ibv_qp *qp, const struct ibv_qp_attr *attr, int mask);
 	int (*query_qp)(struct ibv_qp *qp, struct ibv_qp_attr *attr);
 	int (*destroy_qp)(struct ibv_qp *qp);
+
+	int (*create_ah)(struct ibv_pd *pd, const struct ibv_ah_attr *path, struct ibv_ah **ah);
+	int (*destroy_ah)(struct ibv_ah *ah);
+	/* Attaching twice counts as once. A QP that is attached cannot be destroyed. */
+	int (*attach_mcast)(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid);
+	int (*detach_mcast)(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid);
 
 	/*
 	 * Queues on which the driver takes no lock; a provider has all three of these, or none. An

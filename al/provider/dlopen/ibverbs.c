@@ -13,7 +13,11 @@
 	  (struct ibv_cq *cq, unsigned int nevents), (cq, nevents)) \
 	X("IBVERBS_1.1", struct ibv_pd *, ibv_alloc_pd, NULL, (struct ibv_context *context), \
 	  (context)) \
+	X("IBVERBS_1.1", int, ibv_attach_mcast, ENOSYS, \
+	  (struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid), (qp, gid, lid)) \
 	X("IBVERBS_1.1", int, ibv_close_device, -1, (struct ibv_context *context), (context)) \
+	X("IBVERBS_1.1", struct ibv_ah *, ibv_create_ah, NULL, \
+	  (struct ibv_pd *pd, struct ibv_ah_attr *attr), (pd, attr)) \
 	X("IBVERBS_1.0", struct ibv_comp_channel *, ibv_create_comp_channel, NULL, \
 	  (struct ibv_context *context), (context)) \
 	X("IBVERBS_1.1", struct ibv_cq *, ibv_create_cq, NULL, \
@@ -26,11 +30,14 @@
 	  (struct ibv_pd *pd, struct ibv_srq_init_attr *srq_init_attr), (pd, srq_init_attr)) \
 	X("IBVERBS_1.1", int, ibv_dealloc_pd, ENOSYS, (struct ibv_pd *pd), (pd)) \
 	X("IBVERBS_1.1", int, ibv_dereg_mr, ENOSYS, (struct ibv_mr *mr), (mr)) \
+	X("IBVERBS_1.1", int, ibv_destroy_ah, ENOSYS, (struct ibv_ah *ah), (ah)) \
 	X("IBVERBS_1.0", int, ibv_destroy_comp_channel, ENOSYS, \
 	  (struct ibv_comp_channel *channel), (channel)) \
 	X("IBVERBS_1.1", int, ibv_destroy_cq, ENOSYS, (struct ibv_cq *cq), (cq)) \
 	X("IBVERBS_1.1", int, ibv_destroy_qp, ENOSYS, (struct ibv_qp *qp), (qp)) \
 	X("IBVERBS_1.1", int, ibv_destroy_srq, ENOSYS, (struct ibv_srq *srq), (srq)) \
+	X("IBVERBS_1.1", int, ibv_detach_mcast, ENOSYS, \
+	  (struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid), (qp, gid, lid)) \
 	X("IBVERBS_1.1", void, ibv_free_device_list, (void)0, (struct ibv_device **list), (list)) \
 	X("IBVERBS_1.1", int, ibv_get_async_event, -1, \
 	  (struct ibv_context *context, struct ibv_async_event *event), (context, event)) \

@@ -87,6 +87,10 @@ int ibal__ibverbs_create_qp(struct adapter *adapter, struct ibv_pd *pd,
 int ibal__ibverbs_modify_qp(struct ibv_qp *qp, const struct ibv_qp_attr *attr, int mask);
 int ibal__ibverbs_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr);
 int ibal__ibverbs_destroy_qp(struct ibv_qp *qp);
+int ibal__ibverbs_create_ah(struct ibv_pd *pd, const struct ibv_ah_attr *path, struct ibv_ah **ah);
+int ibal__ibverbs_destroy_ah(struct ibv_ah *ah);
+int ibal__ibverbs_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid);
+int ibal__ibverbs_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid);
 
 /* unlocked.c */
 int ibal__ibverbs_create_unlocked_cq(struct adapter *adapter, int size, int comp_vector,

@@ -159,10 +159,11 @@ int ibal__ibverbs_modify_qp(struct ibv_qp *qp, const struct ibv_qp_attr *attr, i
 
 int ibal__ibverbs_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr)
 {
+	const int qkey = qp->qp_type == IBV_QPT_UD ? IBV_QP_QKEY : 0;
 	struct ibv_qp_init_attr unused;
 
 	*attr = (struct ibv_qp_attr){ 0 };
-	return verbs_status(ibv_query_qp(qp, attr, QUERIED, &unused));
+	return verbs_status(ibv_query_qp(qp, attr, QUERIED | qkey, &unused));
 }
 
 int ibal__ibverbs_destroy_qp(struct ibv_qp *qp)
@@ -177,4 +178,28 @@ int ibal__ibverbs_destroy_qp(struct ibv_qp *qp)
 	ibal__ibverbs_unguard(guarded);
 	ibal__sigpipe_lower_shield(shield);
 	return err;
+}
+
+int ibal__ibverbs_create_ah(struct ibv_pd *pd, const struct ibv_ah_attr *path, struct ibv_ah **ah)
+{
+	struct ibv_ah_attr copy = *path;
+
+	errno = 0;
+	*ah = ibv_create_ah(pd, &copy);
+	return *ah ? 0 : verbs_errno();
+}
+
+int ibal__ibverbs_destroy_ah(struct ibv_ah *ah)
+{
+	return verbs_status(ibv_destroy_ah(ah));
+}
+
+int ibal__ibverbs_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
+{
+	return verbs_status(ibv_attach_mcast(qp, gid, lid));
+}
+
+int ibal__ibverbs_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
+{
+	return verbs_status(ibv_detach_mcast(qp, gid, lid));
 }

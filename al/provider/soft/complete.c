@@ -44,7 +44,8 @@ static void push_error(struct soft_qp *qp, struct soft_cq *cq, struct soft_entry
 	unsigned quirks = qp->dev->config.quirks;
 	bool flushed = entry->wc.status == IBV_WC_WR_FLUSH_ERR;
 
-	if (flushed && (quirks & IBAL_SOFT_DROPPED) && ibal__soft_rng_next(&qp->rng) % 2)
+	if (flushed && (quirks & IBAL_SOFT_DROPPED) && qp->state != IBV_QPS_SQE &&
+	    ibal__soft_rng_next(&qp->rng) % 2)
 		return;
 	if (quirks & IBAL_SOFT_JUNK)
 		fill_with_junk(&entry->wc, &qp->rng);
@@ -103,7 +104,8 @@ void ibal__soft_recv_complete(struct soft_qp *qp, const struct ibv_wc *wc, bool 
 
 	entry.wc.wr_id = qp->taken->wr_id;
 	entry.wc.qp_num = qp->ibv.qp_num;
-	entry.wc.src_qp = qp->attr.dest_qp_num;
+	if (likely(!wc->src_qp))
+		entry.wc.src_qp = qp->attr.dest_qp_num;
 	qp->taken = NULL;
 	qp->has_received = true;
 	if (!qp->ibv.srq)

@@ -18,4 +18,5 @@ lib_sources += al/provider/soft/rq.c
 lib_sources += al/provider/soft/system.c
 lib_sources += al/provider/soft/table.c
 lib_sources += al/provider/soft/window.c
+lib_sources += al/provider/soft/unreliable.c
 lib_sources += al/provider/soft/words.c

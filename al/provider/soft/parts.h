@@ -117,6 +117,16 @@ void ibal__soft_link_give_up(struct soft_qp *qp, enum ibv_wc_status status);
 /* Carries out a send on qp->link.peer. IBV_WC_RNR_RETRY_EXC_ERR: no receive, and nothing done. */
 enum ibv_wc_status ibal__soft_link_execute(struct soft_qp *qp, const struct soft_send *send);
 
+/* unreliable.c. A UD or UC QP is initialised before it has a number, and opened after. */
+int ibal__soft_unreliable_init(struct soft_qp *qp);
+int ibal__soft_unreliable_open(struct soft_qp *qp);
+bool ibal__soft_unreliable_has_groups(const struct soft_qp *qp);
+void ibal__soft_unreliable_close(struct soft_qp *qp);
+int ibal__soft_attach_mcast(struct ibv_qp *native, const union ibv_gid *gid, uint16_t lid);
+int ibal__soft_detach_mcast(struct ibv_qp *native, const union ibv_gid *gid, uint16_t lid);
+int ibal__soft_create_ah(struct ibv_pd *pd, const struct ibv_ah_attr *path, struct ibv_ah **native);
+int ibal__soft_destroy_ah(struct ibv_ah *native);
+
 /* remote/drive.c. For a locked QP that is about to take these attributes, and move to RTR. */
 int ibal__remote_link(struct soft_qp *qp, const struct ibv_qp_attr *attr);
 

@@ -49,6 +49,13 @@ static void copy_target(struct soft_send *send, const struct ibv_send_wr *wr)
 	}
 }
 
+static void copy_destination(struct soft_send *send, const struct ibv_send_wr *wr)
+{
+	send->ud.ah = (const struct soft_ah *)wr->wr.ud.ah;
+	send->ud.qp_num = wr->wr.ud.remote_qpn;
+	send->ud.qkey = wr->wr.ud.remote_qkey;
+}
+
 static int enqueue(struct soft_qp *qp, const struct ibv_send_wr *wr)
 {
 	struct soft_send *send = soft_ring_at(&qp->sq, qp->sq.tail);
@@ -65,6 +72,8 @@ static int enqueue(struct soft_qp *qp, const struct ibv_send_wr *wr)
 	send->num_sge = (uint16_t)wr->num_sge;
 	send->length = 0;
 	copy_target(send, wr);
+	if (unlikely(qp->ibv.qp_type == IBV_QPT_UD))
+		copy_destination(send, wr);
 	if (wr->send_flags & IBV_SEND_INLINE) {
 		if (soft_fetches(wr->opcode) || copy_inline(send, wr, qp->attr.cap.max_inline_data))
 			return -EINVAL;
@@ -95,7 +104,7 @@ static COLD int inject_refusal(struct soft_qp *qp, const struct ibv_send_wr *wr)
 
 static int check_postable(struct soft_qp *qp, const struct ibv_send_wr *wr)
 {
-	if (unlikely(qp->state != IBV_QPS_RTS && qp->state != IBV_QPS_ERR))
+	if (unlikely(qp->state < IBV_QPS_RTS))
 		return -EINVAL;
 	return soft_is_injecting(qp->dev) ? inject_refusal(qp, wr) : 0;
 }
@@ -128,7 +137,7 @@ int ibal__soft_post_send(struct ibv_qp *native, struct ibv_send_wr *wr, struct i
 			break;
 		}
 	}
-	if (likely(qp->state == IBV_QPS_RTS))
+	if (likely(qp->state == IBV_QPS_RTS) || qp->state == IBV_QPS_SQE)
 		qp->transport->kick(qp);
 	else if (qp->state == IBV_QPS_ERR)
 		ibal__soft_qp_flush_again(qp);

@@ -63,6 +63,8 @@ static void free_qp(struct soft_qp *qp)
 	free(qp->rq.entries);
 	free(qp->srq_copy);
 	free(qp->link.remote);
+	if (soft_is_unreliable(qp))
+		free(qp->transport_state);
 	free(qp);
 }
 
@@ -100,6 +102,19 @@ static int assign_number(struct soft_dev *dev, struct soft_qp *qp)
 	return 0;
 }
 
+static void release_number(struct soft_dev *dev, struct soft_qp *qp)
+{
+	pthread_mutex_lock(&dev->lock);
+	soft_table_remove(&dev->numbers, &qp->ibv.qp_num);
+	list_remove(&qp->on_dev);
+	ibal__soft_qp_list_remove(&dev->readers, &qp->on_readers);
+	ibal__soft_qp_list_remove(&dev->deferred, &qp->on_deferred);
+	if (soft_has(dev, IBAL_SOFT_REUSED_QPN) &&
+	    dev->freed_qp_count < ARRAY_SIZE(dev->freed_qp_nums))
+		dev->freed_qp_nums[dev->freed_qp_count++] = qp->ibv.qp_num;
+	pthread_mutex_unlock(&dev->lock);
+}
+
 static void init_qp(struct soft_qp *qp, struct ibv_pd *pd, const struct ibv_qp_init_attr *attr)
 {
 	qp->ibv.context = pd->context;
@@ -108,7 +123,7 @@ static void init_qp(struct soft_qp *qp, struct ibv_pd *pd, const struct ibv_qp_i
 	qp->ibv.send_cq = attr->send_cq;
 	qp->ibv.recv_cq = attr->recv_cq;
 	qp->ibv.srq = attr->srq;
-	qp->ibv.qp_type = IBV_QPT_RC;
+	qp->ibv.qp_type = attr->qp_type;
 	qp->dev = soft_dev_of(pd->context);
 	qp->attr.cap = attr->cap;
 	list_init(&qp->on_srq);
@@ -128,6 +143,8 @@ int ibal__soft_create_qp(struct adapter *adapter, struct ibv_pd *pd, struct ibv_
 
 	if (err)
 		return err;
+	if (attr->qp_type < IBV_QPT_RC || attr->qp_type > IBV_QPT_UD)
+		return -EOPNOTSUPP;
 	if (!fits(attr))
 		return -EINVAL;
 	attr->cap.max_send_wr = soft_granted(dev, attr->cap.max_send_wr);
@@ -137,7 +154,7 @@ int ibal__soft_create_qp(struct adapter *adapter, struct ibv_pd *pd, struct ibv_
 	if (!qp)
 		return -ENOMEM;
 	init_qp(qp, pd, attr);
-	err = alloc_lock(qp);
+	err = soft_is_unreliable(qp) ? ibal__soft_unreliable_init(qp) : alloc_lock(qp);
 	if (err)
 		goto free;
 	err = alloc_queues(qp);
@@ -148,9 +165,14 @@ int ibal__soft_create_qp(struct adapter *adapter, struct ibv_pd *pd, struct ibv_
 	pthread_mutex_unlock(&dev->lock);
 	if (err)
 		goto free;
+	err = soft_is_unreliable(qp) ? ibal__soft_unreliable_open(qp) : 0;
+	if (err)
+		goto release;
 	*native = &qp->ibv;
 	return 0;
 
+release:
+	release_number(dev, qp);
 free:
 	free_qp(qp);
 	return err;
@@ -194,6 +216,8 @@ int ibal__soft_destroy_qp(struct ibv_qp *native)
 
 	if (err)
 		return err;
+	if (soft_is_unreliable(qp) && ibal__soft_unreliable_has_groups(qp))
+		return -EBUSY;
 	/* Stop first: once it is off the device's list of readers, deregistering does not wait for
 	 * it. */
 	soft_qp_lock(qp);
@@ -208,19 +232,12 @@ int ibal__soft_destroy_qp(struct ibv_qp *native)
 	}
 
 	ibal__soft_qp_stop_driving(qp);
+	if (soft_is_unreliable(qp))
+		ibal__soft_unreliable_close(qp);
 	if (native->srq)
 		ibal__soft_srq_forget(soft_srq_of(native->srq), qp);
 
-	pthread_mutex_lock(&dev->lock);
-	soft_table_remove(&dev->numbers, &native->qp_num);
-	list_remove(&qp->on_dev);
-	ibal__soft_qp_list_remove(&dev->readers, &qp->on_readers);
-	ibal__soft_qp_list_remove(&dev->deferred, &qp->on_deferred);
-	if (soft_has(dev, IBAL_SOFT_REUSED_QPN) &&
-	    dev->freed_qp_count < ARRAY_SIZE(dev->freed_qp_nums))
-		dev->freed_qp_nums[dev->freed_qp_count++] = native->qp_num;
-	pthread_mutex_unlock(&dev->lock);
-
+	release_number(dev, qp);
 	free_qp(qp);
 	return soft_destroyed(dev);
 }

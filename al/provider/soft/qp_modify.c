@@ -4,14 +4,27 @@
 
 #include "al/provider/soft/parts.h"
 
-#define INIT_FIELDS (IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS)
+#define INIT_FIELDS (IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS | IBV_QP_QKEY)
 #define RTR_FIELDS                                                       \
 	(IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | \
 	 IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER)
 #define RTS_FIELDS                                                              \
 	(IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | \
 	 IBV_QP_MAX_QP_RD_ATOMIC)
-#define RUNNING_FIELDS (IBV_QP_CUR_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_MIN_RNR_TIMER)
+#define RUNNING_FIELDS (IBV_QP_CUR_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_MIN_RNR_TIMER | IBV_QP_QKEY)
+
+#define RELIABLE_FIELDS                                                                         \
+	(IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | \
+	 IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC)
+#define CONNECTED_FIELDS \
+	(IBV_QP_ACCESS_FLAGS | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN)
+
+/* The fields that each type of QP lacks. */
+static const int foreign_fields[] = {
+	[IBV_QPT_RC] = IBV_QP_QKEY,
+	[IBV_QPT_UC] = IBV_QP_QKEY | RELIABLE_FIELDS,
+	[IBV_QPT_UD] = RELIABLE_FIELDS | CONNECTED_FIELDS,
+};
 
 #define MAX_RETRIES 7
 
@@ -21,9 +34,12 @@ static const struct {
 } moves[] = {
 	{ IBV_QPS_RESET, IBV_QPS_INIT, INIT_FIELDS, 0 },
 	{ IBV_QPS_INIT, IBV_QPS_INIT, 0, INIT_FIELDS },
-	{ IBV_QPS_INIT, IBV_QPS_RTR, RTR_FIELDS, IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX },
+	{ IBV_QPS_INIT, IBV_QPS_RTR, RTR_FIELDS,
+	  IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX | IBV_QP_QKEY },
 	{ IBV_QPS_RTR, IBV_QPS_RTS, RTS_FIELDS, RUNNING_FIELDS },
 	{ IBV_QPS_RTS, IBV_QPS_RTS, 0, RUNNING_FIELDS },
+	{ IBV_QPS_SQE, IBV_QPS_RTS, 0, RUNNING_FIELDS },
+	{ IBV_QPS_SQE, IBV_QPS_ERR, 0, 0 },
 	{ IBV_QPS_INIT, IBV_QPS_ERR, 0, 0 },
 	{ IBV_QPS_RTR, IBV_QPS_ERR, 0, 0 },
 	{ IBV_QPS_RTS, IBV_QPS_ERR, 0, 0 },
@@ -43,6 +59,7 @@ static const struct {
 	FIELD(IBV_QP_ACCESS_FLAGS, qp_access_flags),
 	FIELD(IBV_QP_PKEY_INDEX, pkey_index),
 	FIELD(IBV_QP_PORT, port_num),
+	FIELD(IBV_QP_QKEY, qkey),
 	FIELD(IBV_QP_AV, ah_attr),
 	FIELD(IBV_QP_PATH_MTU, path_mtu),
 	FIELD(IBV_QP_TIMEOUT, timeout),
@@ -56,22 +73,22 @@ static const struct {
 	FIELD(IBV_QP_DEST_QPN, dest_qp_num),
 };
 
-static bool move_is_legal(enum ibv_qp_state from, enum ibv_qp_state to, int mask)
+static bool move_is_legal(const struct soft_qp *qp, enum ibv_qp_state to, int mask)
 {
+	const int own = ~foreign_fields[qp->ibv.qp_type];
+
 	for (size_t i = 0; i < ARRAY_SIZE(moves); i++) {
-		if (moves[i].from == from && moves[i].to == to)
-			return (mask & ~(moves[i].optional | IBV_QP_STATE)) == moves[i].required;
+		if (moves[i].from == qp->state && moves[i].to == to)
+			return (mask & ~((moves[i].optional & own) | IBV_QP_STATE)) ==
+			       (moves[i].required & own);
 	}
 	return false;
 }
 
 static bool path_is_legal(const struct ibv_qp_attr *attr)
 {
-	const struct ibv_ah_attr *ah = &attr->ah_attr;
-
-	return ah->is_global && ah->port_num == SOFT_PORT && ah->grh.sgid_index == 0 &&
-	       attr->path_mtu >= IBV_MTU_256 && attr->path_mtu <= IBV_MTU_4096 &&
-	       attr->dest_qp_num <= SOFT_24_BITS;
+	return soft_is_path(&attr->ah_attr) && attr->path_mtu >= IBV_MTU_256 &&
+	       attr->path_mtu <= IBV_MTU_4096 && attr->dest_qp_num <= SOFT_24_BITS;
 }
 
 static bool values_are_legal(const struct ibv_qp_attr *attr, int mask)
@@ -87,13 +104,14 @@ static bool values_are_legal(const struct ibv_qp_attr *attr, int mask)
 static int modify(struct soft_qp *qp, const struct ibv_qp_attr *attr, int mask)
 {
 	enum ibv_qp_state to = mask & IBV_QP_STATE ? attr->qp_state : qp->state;
+	const bool links = to == IBV_QPS_RTR && !soft_is_unreliable(qp);
 	struct ibv_qp_attr next = qp->attr;
 
-	if (!move_is_legal(qp->state, to, mask))
+	if (!move_is_legal(qp, to, mask))
 		return -EINVAL;
 	if ((mask & IBV_QP_CUR_STATE) && attr->cur_qp_state != qp->state)
 		return -EINVAL;
-	if (to == IBV_QPS_RTR && qp->transport != &ibal__soft_link_transport)
+	if (links && qp->transport != &ibal__soft_link_transport)
 		return -EINVAL;
 	for (size_t i = 0; i < ARRAY_SIZE(fields); i++) {
 		if (mask & fields[i].bit)
@@ -104,7 +122,7 @@ static int modify(struct soft_qp *qp, const struct ibv_qp_attr *attr, int mask)
 		return -EINVAL;
 	next.sq_psn &= SOFT_24_BITS;
 	next.rq_psn &= SOFT_24_BITS;
-	if (to == IBV_QPS_RTR && ibal__soft_is_remote(qp->dev, &next.ah_attr.grh.dgid)) {
+	if (links && ibal__soft_is_remote(qp->dev, &next.ah_attr.grh.dgid)) {
 		int err = ibal__remote_link(qp, &next);
 
 		if (err)
@@ -133,7 +151,7 @@ int ibal__soft_modify_qp(struct ibv_qp *native, const struct ibv_qp_attr *attr, 
 	if (!err)
 		native->state = qp->state;
 	soft_qp_unlock(qp);
-	if (err || !(mask & IBV_QP_DEST_QPN))
+	if (err || !(mask & IBV_QP_DEST_QPN) || soft_is_unreliable(qp))
 		return err;
 	if (qp->link.remote)
 		ibal__soft_qp_start_driving(qp);

@@ -7,6 +7,7 @@
  *   that a transport can use any function to copy, one that checksums too;
  * - a transport, one for each QP, carries out the requests. link.c is the one that QPs start
  *   with, remote/ links a QP to one in another process, and iwarp/ connects it by address.
+ *   UD and UC QPs have unreliable.c instead.
  *
  * Quirks and faults act in the queues, so every transport has them.
  *
@@ -39,6 +40,7 @@
 #define SOFT_MAX_RD_ATOMIC 128
 #define SOFT_MAX_MESSAGE (UINT32_C(1) << 31)
 #define SOFT_MAX_TIMER_CODE 31
+#define SOFT_MAX_MEMBERS 64 /* of a multicast group, in all processes */
 #define SOFT_COMP_VECTORS 8
 #define SOFT_24_BITS 0xffffffu /* of a QP number or a PSN */
 /* The opcodes that the device has are the first ten. */
@@ -150,6 +152,11 @@ struct soft_bind {
 	uint32_t lkey, access;
 };
 
+struct soft_ah {
+	struct ibv_ah ibv;
+	struct ibv_ah_attr path;
+};
+
 struct soft_send {
 	uint64_t wr_id;
 	uint64_t length;      /* of the local data */
@@ -159,6 +166,11 @@ struct soft_send {
 			uint64_t compare_add, swap;
 		};
 		struct soft_bind bind;
+		struct {
+			const struct soft_ah
+				*ah; /* read when the send is carried out, as rxe does */
+			uint32_t qp_num, qkey;
+		} ud;
 	};
 	uint32_t rkey; /* also the key to bind or to invalidate */
 	__be32 imm_data;
@@ -195,7 +207,7 @@ struct soft_lock {
 
 /* The hooks run with the QP locked. Only kick and shutdown are required. */
 struct soft_transport {
-	/* Sends have been queued, in RTS. */
+	/* Sends have been queued, in RTS or SQE. */
 	void (*kick)(struct soft_qp *qp);
 	/* A receive has been posted since ibal__soft_recv_take() found none. */
 	void (*refilled)(struct soft_qp *qp);
@@ -314,6 +326,16 @@ static inline void soft_ring_rewind(struct soft_ring *ring)
 {
 	if (!soft_ring_count(ring))
 		ring->base = ring->tail;
+}
+
+static inline bool soft_is_unreliable(const struct soft_qp *qp)
+{
+	return qp->ibv.qp_type != IBV_QPT_RC;
+}
+
+static inline bool soft_is_path(const struct ibv_ah_attr *path)
+{
+	return path->is_global && path->port_num == SOFT_PORT && path->grh.sgid_index == 0;
 }
 
 static inline bool soft_is_atomic(enum ibv_wr_opcode opcode)

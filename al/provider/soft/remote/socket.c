@@ -70,22 +70,35 @@ static uint64_t mix(uint64_t hash, uint64_t word)
 
 /*
  * Every user can list the names. They are hashes, so that one does not give away the GIDs, and with
- * them the names that later QPs will need. The 1 is the version of the frames.
+ * them the names that later QPs will need. The 1 is the version of the frames and packets.
  */
+static socklen_t address_of(uint64_t hash, struct sockaddr_un *address)
+{
+	int length;
+
+	*address = (struct sockaddr_un){ .sun_family = AF_UNIX };
+	length = snprintf(address->sun_path + 1, sizeof(address->sun_path) - 1,
+			  "ibal-soft-1-%016" PRIx64, hash);
+	return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
+}
+
 socklen_t ibal__remote_address(const struct remote_end *listener, const struct remote_end *caller,
 			       struct sockaddr_un *address)
 {
 	uint64_t hash = mix(0, (uint64_t)listener->qp_num << 32 | caller->qp_num);
-	int length;
 
 	hash = mix(hash, listener->gid.global.subnet_prefix);
 	hash = mix(hash, listener->gid.global.interface_id);
 	hash = mix(hash, caller->gid.global.subnet_prefix);
 	hash = mix(hash, caller->gid.global.interface_id);
-	*address = (struct sockaddr_un){ .sun_family = AF_UNIX };
-	length = snprintf(address->sun_path + 1, sizeof(address->sun_path) - 1,
-			  "ibal-soft-1-%016" PRIx64, hash);
-	return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
+	return address_of(hash, address);
+}
+
+static bool is_own_user(const struct ucred *peer, uid_t own)
+{
+	/* A user namespace shows all users that it does not map as this one. kill() knows better.
+	 */
+	return peer->uid == own && (own != OVERFLOW_UID || (peer->pid > 0 && !kill(peer->pid, 0)));
 }
 
 static bool is_same_user(int fd)
@@ -93,11 +106,8 @@ static bool is_same_user(int fd)
 	struct ucred peer;
 	socklen_t size = sizeof(peer);
 
-	if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) || peer.uid != geteuid())
-		return false;
-	/* A user namespace shows all users that it does not map as this one. kill() knows better.
-	 */
-	return peer.uid != OVERFLOW_UID || (peer.pid > 0 && !kill(peer.pid, 0));
+	return !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) &&
+	       is_own_user(&peer, geteuid());
 }
 
 static int listen_for(struct remote_socket *sock, const struct remote_end *own,
@@ -221,4 +231,69 @@ void ibal__remote_close(struct remote_socket *sock)
 	hang_up(&sock->fd);
 	list_remove(&sock->node);
 	unlock_sockets();
+}
+
+/* ---- Datagram sockets ---- */
+
+uint64_t ibal__remote_name(const struct remote_end *end, unsigned seat)
+{
+	const uint64_t hash = mix(0, (uint64_t)seat << 32 | end->qp_num);
+
+	return mix(mix(hash, end->gid.global.subnet_prefix), end->gid.global.interface_id);
+}
+
+int ibal__remote_bind(struct remote_socket *sock, uint64_t name)
+{
+	struct sockaddr_un address;
+	const socklen_t size = address_of(name, &address);
+	const int on = 1;
+	int err = 0;
+
+	pthread_once(&once, watch_forks);
+	if (atfork_error)
+		return -atfork_error;
+	*sock = (struct remote_socket){ .listener = -1 };
+	lock_sockets();
+	list_append(&sockets, &sock->node);
+	sock->fd = socket(AF_UNIX, SOCK_DGRAM | SOCKET_FLAGS, 0);
+	if (sock->fd < 0 || setsockopt(sock->fd, SOL_SOCKET, SO_PASSCRED, &on, sizeof(on)) ||
+	    bind(sock->fd, (struct sockaddr *)&address, size))
+		err = -errno;
+	unlock_sockets();
+	if (err)
+		ibal__remote_close(sock);
+	return err;
+}
+
+int ibal__remote_send(const struct remote_socket *sock, uint64_t name, const void *bytes,
+		      size_t size)
+{
+	struct sockaddr_un address;
+	const socklen_t length = address_of(name, &address);
+
+	if (sendto(sock->fd, bytes, size, MSG_NOSIGNAL, (struct sockaddr *)&address, length) < 0)
+		return -errno;
+	return 0;
+}
+
+/* There is room for the credentials alone, so the kernel passes on no descriptor. */
+ssize_t ibal__remote_receive(const struct remote_socket *sock, void *bytes, size_t room)
+{
+	_Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(struct ucred))];
+	struct iovec iov = { bytes, room };
+	struct msghdr message = { .msg_iov = &iov,
+				  .msg_iovlen = 1,
+				  .msg_control = control,
+				  .msg_controllen = sizeof(control) };
+	const ssize_t got = recvmsg(sock->fd, &message, 0);
+	const struct cmsghdr *first = CMSG_FIRSTHDR(&message);
+	struct ucred sender;
+
+	if (got < 0)
+		return -errno;
+	if (!first || first->cmsg_type != SCM_CREDENTIALS)
+		return 0;
+	memcpy(&sender, CMSG_DATA(first), sizeof(sender));
+	/* Unlike a connection, a datagram bears its sender's real user ID. */
+	return is_own_user(&sender, getuid()) ? got : 0;
 }
