@@ -351,7 +351,7 @@ static void set_method(struct cq *cq, enum poll_method method)
 
 static enum poll_method usual_method(const struct cq *cq)
 {
-	if (cq->domain)
+	if (cq->domain && !cq->has_datagrams)
 		return POLL_EXTENDED;
 	return cq->dev->adapter.info.transport == IBV_TRANSPORT_IWARP ? POLL_IWARP : POLL_ARRAY;
 }
@@ -375,6 +375,16 @@ void ibal__cq_resume(struct cq *cq)
 	 */
 	ibal__cq_reap_without_waiting(cq);
 	pthread_mutex_unlock(&cq->suspend);
+}
+
+/* An extended poll pays a call for each field, so it leaves these out. ibv_poll_cq() has them. */
+void ibal__cq_expect_datagrams(struct cq *cq)
+{
+	if (!cq->domain)
+		return;
+	ibal__cq_suspend(cq);
+	cq->has_datagrams = true;
+	ibal__cq_resume(cq);
 }
 
 static int add_indexes(struct cq *cq)

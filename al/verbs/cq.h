@@ -62,7 +62,7 @@ struct cq {
 
 	/* See ibal__cq_suspend(), and create_unlocked_cq in struct provider. */
 	pthread_mutex_t suspend;
-	bool needs_suspending;
+	bool needs_suspending, has_datagrams;
 	struct ibv_td *domain;
 	struct biased_lock doorbell; /* the post lock of the send queues in that domain */
 	_Atomic uintptr_t occupant;  /* see cq_enter() */
@@ -114,6 +114,9 @@ void ibal__cq_reap_without_waiting(struct cq *cq);
  */
 void ibal__cq_suspend(struct cq *cq);
 void ibal__cq_resume(struct cq *cq);
+
+/* From here on, polls read the fields that only the receive of a UD QP has. */
+void ibal__cq_expect_datagrams(struct cq *cq);
 
 /* Keeps the queue's results back, or lets them be delivered. */
 void ibal__cq_pause(struct queue *queue, bool paused);

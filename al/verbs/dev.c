@@ -159,6 +159,14 @@ bool ibal__dev_has_gone(struct dev *dev, int err)
 	return dev->lost;
 }
 
+int ibal__dev_check_unreliable(const struct dev *dev, const char *what)
+{
+	if (dev->adapter.info.transport == IBV_TRANSPORT_IWARP)
+		return ibal_set_error(-EOPNOTSUPP, "%s is an iWARP device, and has no %s",
+				      dev_name(dev), what);
+	return ibal__dev_check(dev);
+}
+
 int ibal__dev_result(struct dev *dev, int err, const char *action)
 {
 	if (!err)

@@ -58,6 +58,8 @@ static inline const char *dev_name(const struct dev *dev)
 
 /* -ENODEV, with error text, if the device is lost. */
 int ibal__dev_check(const struct dev *dev);
+/* The same, and -EOPNOTSUPP on iWARP, which has only RC. what names the thing that it lacks. */
+int ibal__dev_check_unreliable(const struct dev *dev, const char *what);
 /* Whether a native call's error means that the device has gone. If so, it is now marked lost. */
 bool ibal__dev_has_gone(struct dev *dev, int err);
 /* Turns a native call's result into ours: 0, or an error with the text "cannot <action> on ...". */

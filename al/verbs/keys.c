@@ -41,7 +41,7 @@ int ibal__keys_start(void)
 
 static uint64_t table_key(const struct ibv_context *context, uint64_t lkey)
 {
-	return (uint64_t)(uintptr_t)context << 32 | lkey;
+	return (uint64_t)(uintptr_t)context << 32 ^ lkey;
 }
 
 static struct shard *lock_shard(uint64_t key)
@@ -77,7 +77,7 @@ static void replace_in(struct shard *shard, struct key_use *old, struct key_use 
 	ibal__hash_remove(&shard->uses, &old->in_table);
 }
 
-static void enter(struct key_use *use, uint32_t lkey)
+static void enter(struct key_use *use, uint64_t lkey)
 {
 	const struct ibv_context *context = use->cache->context;
 	const uint64_t key = table_key(context, lkey);
@@ -158,7 +158,7 @@ static struct key_use *new_use(struct key_cache *cache)
 	return use;
 }
 
-struct key_use *ibal__keys_add(struct key_cache *cache, uint32_t lkey)
+struct key_use *ibal__keys_add(struct key_cache *cache, uint64_t lkey)
 {
 	struct key_use *use = NULL;
 
@@ -176,8 +176,12 @@ struct key_use *ibal__keys_add(struct key_cache *cache, uint32_t lkey)
 	return use;
 }
 
-bool ibal__keys_await(const struct ibv_context *context, uint32_t lkey, struct waiter *waiter,
-		      char *name, size_t size)
+/*
+ * Queues the waiter on one queue that has a request with that key, and stores that queue's name.
+ * Returns false if there is none.
+ */
+static bool await_a_queue(const struct ibv_context *context, uint64_t lkey, struct waiter *waiter,
+			  char *name, size_t size)
 {
 	const uint64_t key = table_key(context, lkey);
 	struct shard *shard = lock_shard(key);
@@ -193,4 +197,38 @@ bool ibal__keys_await(const struct ibv_context *context, uint32_t lkey, struct w
 	}
 	lock_release(&shard->lock);
 	return use != NULL;
+}
+
+static void wake(struct waiter *waiter)
+{
+	struct key_wait *wait = container_of(waiter, struct key_wait, waiter);
+
+	lock_acquire(&wait->lock);
+	wait->waiting = false;
+	ibal_obj_resume(wait->object);
+	lock_release(&wait->lock);
+}
+
+int ibal__keys_wait(struct key_wait *wait, void *object, const struct ibv_context *context,
+		    uint64_t lkey)
+{
+	char holder[KEY_HOLDER_SIZE];
+	bool queued;
+
+	lock_acquire(&wait->lock);
+	queued = wait->waiting;
+	wait->waiting = true;
+	lock_release(&wait->lock);
+	if (queued)
+		return ibal_obj_wait(object, -1, wait->reason);
+	wait->object = object;
+	wait->waiter.wake = wake;
+	if (!await_a_queue(context, lkey, &wait->waiter, holder, sizeof(holder))) {
+		wait->waiting = false;
+		return 0;
+	}
+	/* A dump may be reading the reason until the core has another. */
+	ibal_obj_wait(object, -1, "a request that names it");
+	snprintf(wait->reason, sizeof(wait->reason), "a request of %s that names it", holder);
+	return ibal_obj_wait(object, -1, wait->reason);
 }

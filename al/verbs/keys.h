@@ -1,5 +1,6 @@
 /*
  * Which queues have requests that name an lkey, so that a closing MR can wait for exactly those.
+ * An AH waits in the same way, under a key that is too large for an lkey.
  *
  * Each queue keeps a "use" for each key that it has named lately, and a post only updates that. One
  * table for the whole process leads from a native context and a key to all of the key's uses. It
@@ -14,9 +15,11 @@
 #include "complib/hash.h"
 #include "complib/heap.h"
 #include "complib/list.h"
+#include "complib/lock.h"
 
 #define NO_KEY UINT64_MAX
 #define RECENT_KEYS 8
+#define KEY_HOLDER_SIZE 128
 
 /* Asks for one call when a count reaches a number. A queue's lock is held during the call. */
 struct waiter {
@@ -75,23 +78,30 @@ void ibal__keys_init(struct key_cache *cache, size_t most_named);
 /* For a queue that has no request left. Harmless twice, and on a zeroed cache. */
 void ibal__keys_clear(struct key_cache *cache);
 /* A use for a key that the cache lacks, or NULL if there is no memory. */
-struct key_use *ibal__keys_add(struct key_cache *cache, uint32_t lkey);
+struct key_use *ibal__keys_add(struct key_cache *cache, uint64_t lkey);
 
-/*
- * Queues the waiter on one queue that has a request with that key, and stores that queue's name.
- * Returns false if there is none.
+/* Part of an object that requests name by a key. It starts zeroed. */
+struct key_wait {
+	struct waiter waiter;
+	void *object;
+	struct lock lock; /* keeps the object in memory until its waking is over */
+	bool waiting;
+	char reason[KEY_HOLDER_SIZE + sizeof("a request of  that names it")];
+};
+
+/* For the object's teardown hook: 0 if no request names the key, else what the hook is to return.
  */
-bool ibal__keys_await(const struct ibv_context *context, uint32_t lkey, struct waiter *waiter,
-		      char *name, size_t size);
+int ibal__keys_wait(struct key_wait *wait, void *object, const struct ibv_context *context,
+		    uint64_t lkey);
 
 /* The last use to have been found among keys like this. Most drivers keep an index above 8 bits. */
-static ALWAYS_INLINE struct key_use **recent_for(struct key_cache *cache, uint32_t lkey)
+static ALWAYS_INLINE struct key_use **recent_for(struct key_cache *cache, uint64_t lkey)
 {
 	return &cache->recent[(lkey >> 8) % RECENT_KEYS];
 }
 
 /* NULL if the cache lacks the key. */
-static ALWAYS_INLINE struct key_use *keys_find(struct key_cache *cache, uint32_t lkey)
+static ALWAYS_INLINE struct key_use *keys_find(struct key_cache *cache, uint64_t lkey)
 {
 	struct key_use *use = *recent_for(cache, lkey);
 

@@ -1,4 +1,6 @@
 # One line for each file: lib_sources += al/verbs/NAME.c
+lib_sources += al/verbs/ah.c
+lib_sources += al/verbs/ah_path.c
 lib_sources += al/verbs/biased_lock.c
 lib_sources += al/verbs/cq.c
 lib_sources += al/verbs/cq_fd.c
@@ -7,6 +9,7 @@ lib_sources += al/verbs/dev.c
 lib_sources += al/verbs/event.c
 lib_sources += al/verbs/host_native.c
 lib_sources += al/verbs/keys.c
+lib_sources += al/verbs/mcast.c
 lib_sources += al/verbs/mr.c
 lib_sources += al/verbs/object.c
 lib_sources += al/verbs/pd.c

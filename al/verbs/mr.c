@@ -8,7 +8,6 @@
 	((unsigned)(IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | \
 		    IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_MW_BIND | IBV_ACCESS_ZERO_BASED |     \
 		    IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB | IBV_ACCESS_RELAXED_ORDERING))
-#define NAME_SIZE 128
 
 struct mr {
 	struct pd *pd;
@@ -17,11 +16,7 @@ struct mr {
 	uint32_t lkey, rkey;
 	bool adopted;
 	bool abandoned; /* a device that is being removed has refused to deregister it */
-
-	struct waiter waiter;
-	struct lock lock; /* keeps the MR in memory until its waking is over */
-	bool waiting;
-	char reason[NAME_SIZE + sizeof("a request of  that names it")];
+	struct key_wait requests;
 };
 
 /* What to register: attr->length bytes at attr->addr, or else of a dma-buf. */
@@ -33,37 +28,9 @@ struct region {
 	int fd;
 };
 
-static void wake(struct waiter *waiter)
-{
-	struct mr *mr = container_of(waiter, struct mr, waiter);
-
-	lock_acquire(&mr->lock);
-	mr->waiting = false;
-	ibal_obj_resume(mr);
-	lock_release(&mr->lock);
-}
-
-/* 0 if no request names the MR's key, else what the teardown hook is to return. */
 static int await_requests(struct mr *mr)
 {
-	char holder[NAME_SIZE];
-	bool queued;
-
-	lock_acquire(&mr->lock);
-	queued = mr->waiting;
-	mr->waiting = true;
-	lock_release(&mr->lock);
-	if (queued)
-		return ibal_obj_wait(mr, -1, mr->reason);
-	if (!ibal__keys_await(mr->pd->native->context, mr->lkey, &mr->waiter, holder,
-			      sizeof(holder))) {
-		mr->waiting = false;
-		return 0;
-	}
-	/* A dump may be reading the reason until the core has another. */
-	ibal_obj_wait(mr, -1, "a request that names it");
-	snprintf(mr->reason, sizeof(mr->reason), "a request of %s that names it", holder);
-	return ibal_obj_wait(mr, -1, mr->reason);
+	return ibal__keys_wait(&mr->requests, mr, mr->pd->native->context, mr->lkey);
 }
 
 static int teardown(void *state)
@@ -229,7 +196,6 @@ static int make(ibal_pd_t pd, const struct ibal_obj_attr *obj, const struct regi
 		return err;
 	mr = state;
 	mr->pd = parent;
-	mr->waiter.wake = wake;
 	err = ibal__dev_check(mr->pd->dev);
 	if (!err)
 		err = region ? register_region(mr, region) : adopt(mr, adopted);

@@ -1,5 +1,6 @@
 #include "al/verbs/port.h"
 
+#include <arpa/inet.h>
 #include <net/if.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -167,6 +168,35 @@ int ibal__port_find_gid(const struct port *port, const struct ibal_path *path,
 		-EADDRNOTAVAIL,
 		"port %u of %s has lost the GID that the QP gave out: swap addresses again",
 		port->number, dev_name(port->dev));
+}
+
+static bool has_at(const struct port *port, uint32_t index, const union ibv_gid *gid,
+		   bool is_roce_v2)
+{
+	struct dev *dev = port->dev;
+	struct ibv_gid_entry entry;
+
+	return !dev_provider(dev)->query_gid(&dev->adapter, port->number, index, &entry) &&
+	       !memcmp(&entry.gid, gid, sizeof(*gid)) &&
+	       (entry.gid_type == IBV_GID_TYPE_ROCE_V2) == is_roce_v2;
+}
+
+int ibal__port_index_of(const struct port *port, const union ibv_gid *gid, bool is_roce_v2,
+			uint8_t *index)
+{
+	char text[INET6_ADDRSTRLEN];
+
+	if (has_at(port, *index, gid, is_roce_v2))
+		return 0;
+	for (uint32_t i = 0; i <= UINT8_MAX && (int)i < port->attr.gid_tbl_len; i++) {
+		if (has_at(port, i, gid, is_roce_v2)) {
+			*index = (uint8_t)i;
+			return 0;
+		}
+	}
+	return ibal_set_error(-EADDRNOTAVAIL, "port %u of %s does not have the GID %s",
+			      port->number, dev_name(port->dev),
+			      inet_ntop(AF_INET6, gid, text, sizeof(text)));
 }
 
 static int query_gid(struct dev *dev, uint8_t port, uint32_t index, struct ibv_gid_entry *entry)

@@ -18,5 +18,8 @@ int ibal__port_choose_gid(const struct port *port, const struct ibal_path *path,
 /* Updates the index of a GID that was chosen earlier. -EADDRNOTAVAIL if it has gone. */
 int ibal__port_find_gid(const struct port *port, const struct ibal_path *path,
 			struct ibv_gid_entry *gid);
+/* Where the table has that GID, of RoCE v2 or else of an older type. It tries *index first. */
+int ibal__port_index_of(const struct port *port, const union ibv_gid *gid, bool is_roce_v2,
+			uint8_t *index);
 
 #endif

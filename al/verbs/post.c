@@ -4,11 +4,14 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "al/verbs/ah.h"
 #include "complib/sigpipe.h"
 
 #define BIT(opcode) (1U << (opcode))
 #define ATOMICS (BIT(IBV_WR_ATOMIC_CMP_AND_SWP) | BIT(IBV_WR_ATOMIC_FETCH_AND_ADD))
 #define FETCHES (ATOMICS | BIT(IBV_WR_RDMA_READ))
+#define UD_OPCODES (BIT(IBV_WR_SEND) | BIT(IBV_WR_SEND_WITH_IMM))
+#define UC_OPCODES (UD_OPCODES | BIT(IBV_WR_RDMA_WRITE) | BIT(IBV_WR_RDMA_WRITE_WITH_IMM))
 /* IBV_WR_ATOMIC_WRITE, which older headers lack. */
 #define LAST_OPCODE 15U
 #define OPCODE_BITS (BIT(LAST_OPCODE + 1) - 1)
@@ -33,7 +36,8 @@ void ibal__poster_init(struct poster *poster, const void *object, bool single_th
 	poster->capacity = min_u32(poster->depth, STACK_COPIES);
 	poster->keys.object = object;
 	poster->keys.context = poster->dev->adapter.context;
-	ibal__keys_init(&poster->keys, ((size_t)poster->depth + BATCH) * poster->max_sge);
+	ibal__keys_init(&poster->keys, ((size_t)poster->depth + BATCH) *
+					       (poster->max_sge + (poster->type == IBV_QPT_UD)));
 }
 
 void ibal__poster_init_sends(struct poster *poster)
@@ -50,6 +54,8 @@ void ibal__poster_init_sends(struct poster *poster)
 		opcodes |= BIT(IBV_WR_LOCAL_INV);
 	if (features & IBAL_DEV_SEND_WITH_INV)
 		opcodes |= BIT(IBV_WR_SEND_WITH_INV);
+	if (poster->type != IBV_QPT_RC)
+		opcodes &= poster->type == IBV_QPT_UD ? UD_OPCODES : UC_OPCODES;
 	poster->opcodes = opcodes;
 	poster->max_message = poster->dev->max_message;
 	poster->max_read_sge =
@@ -69,6 +75,8 @@ static uint32_t plain_opcodes_of(const struct poster *poster)
 		return 0;
 	if (!poster->opcodes)
 		return 1;
+	if (poster->type == IBV_QPT_UD || poster->suspect)
+		return 0;
 	if (poster->no_read_depth || has_trait(poster, ADAPTER_NO_FENCED_READ))
 		plain &= ~FETCHES;
 	if (has_trait(poster, ADAPTER_INV_KEY_IN_RKEY))
@@ -107,8 +115,15 @@ void ibal__poster_trace(struct poster *poster, enum trace_reason reason, bool on
 	update_plain_opcodes(poster);
 }
 
+void ibal__poster_set_suspect(struct poster *poster, bool suspect)
+{
+	poster->suspect = suspect;
+	update_plain_opcodes(poster);
+}
+
 void ibal__poster_free(struct poster *poster)
 {
+	free(poster->ahs);
 	free(poster->copies);
 	free(poster->spare_sges);
 }
@@ -145,6 +160,11 @@ static COLD int refuse_opcode(const struct poster *poster, const struct ibv_send
 	if ((unsigned)wr->opcode > LAST_OPCODE)
 		return ibal_set_error(-EINVAL, "cannot post to %s: %d is no enum ibv_wr_opcode",
 				      name_of(poster), (int)wr->opcode);
+	if (poster->type != IBV_QPT_RC)
+		return ibal_set_error(-EOPNOTSUPP, "cannot post opcode %d to %s: %s",
+				      (int)wr->opcode, name_of(poster),
+				      poster->type == IBV_QPT_UD ? "UD has only sends"
+								 : "UC has only sends and writes");
 	return ibal_set_error(-EOPNOTSUPP,
 			      "cannot post opcode %d on %s: see the features in ibal_dev_get_info",
 			      (int)wr->opcode, dev_name(poster->dev));
@@ -203,7 +223,8 @@ static int check_send(const struct poster *poster, const struct ibv_send_wr *wr,
 	if (is_inline && length > poster->max_inline)
 		return refuse_length(poster, "inline data", length, poster->max_inline);
 	if (length > poster->max_message)
-		return refuse_length(poster, "a message", length, poster->max_message);
+		return refuse_length(poster, poster->ahs ? "a datagram" : "a message", length,
+				     poster->max_message);
 	return 0;
 }
 
@@ -264,12 +285,58 @@ static void note_address(enum wr_id_kind kind, struct poster *poster, const stru
 		ibal__ring_note(&queue_of(poster)->ring, seq, addr);
 }
 
+static COLD int refuse_ah(const struct poster *poster, int err)
+{
+	if (err == -ESTALE)
+		return ibal_set_error(err, "cannot post to %s: wr.ud.ah names a destroyed AH",
+				      name_of(poster));
+	if (err == -EBADF)
+		return ibal_set_error(err, "cannot post to %s: wr.ud.ah is not from ibal_ah_native",
+				      name_of(poster));
+	return err;
+}
+
+/*
+ * Gives request seq the native of the AH that it names. The AH stays pinned until the post is over,
+ * since a closing object waits only for the requests that have been posted.
+ */
+static int name_ah(struct poster *poster, struct ibv_send_wr *copy, uint64_t first, uint64_t seq)
+{
+	const ibal_obj_t handle = ah_named_by(copy);
+	const struct ah *ah;
+	struct key_use *use;
+	void *state;
+	const int err = ibal_pin_as(handle, &ibal__ah_class, &state);
+
+	if (err)
+		return refuse_ah(poster, err);
+	poster->ahs[poster->ah_count++] = handle;
+	ah = state;
+	if (ah->pd->native != poster->pd)
+		return ibal_set_error(-EXDEV, "cannot post to %s: %s is of another PD",
+				      name_of(poster), ibal_obj_name(ah));
+	use = keys_find(&poster->keys, ah_key(handle));
+	use = use ? use : ibal__keys_add(&poster->keys, ah_key(handle));
+	if (!use)
+		return -ENOMEM;
+	key_use_begin(use, first, false);
+	note_key(WR_ID_SEND, use, NULL, seq);
+	copy->wr.ud.ah = ah->info.native;
+	return 0;
+}
+
+static void unpin_ahs(struct poster *poster)
+{
+	while (poster->ah_count)
+		ibal_unpin(poster->ahs[--poster->ah_count]);
+}
+
 int ibal__post_describe(enum wr_id_kind kind, struct poster *poster, const struct any_wr *wr,
 			struct ibv_wc *record, struct any_wr *copy, uint32_t index)
 {
 	const uint64_t first =
 		kind == WR_ID_SHARED ? 0 : load_relaxed(&queue_of(poster)->ring.tail);
-	const int err = check(kind, poster, wr);
+	int err = check(kind, poster, wr);
 
 	if (err)
 		return err;
@@ -296,8 +363,10 @@ int ibal__post_describe(enum wr_id_kind kind, struct poster *poster, const struc
 		if (send->opcode == IBV_WR_SEND_WITH_INV &&
 		    has_trait(poster, ADAPTER_INV_KEY_IN_RKEY))
 			send_copy->wr.rdma.rkey = send->invalidate_rkey;
+		if (poster->ahs)
+			err = name_ah(poster, send_copy, first, first + index);
 	}
-	return drop_empty_sges(kind, poster, copy, index);
+	return err ? err : drop_empty_sges(kind, poster, copy, index);
 }
 
 /* ---- Probes ---- */
@@ -374,6 +443,12 @@ static void forget_keys(struct poster *poster, const struct any_wr *wr, uint32_t
 			if (use)
 				key_use_undo(use, first);
 		}
+	}
+	for (uint32_t i = 0; i < poster->ah_count; i++) {
+		struct key_use *use = keys_find(&poster->keys, ah_key(poster->ahs[i]));
+
+		if (use)
+			key_use_undo(use, first);
 	}
 }
 
@@ -557,9 +632,10 @@ int ibal__post(enum wr_id_kind kind, struct poster *poster, const void *chain)
 	if (unlikely(shielded))
 		shield = ibal__sigpipe_raise_shield(true);
 	hold = biased_lock(poster->lock);
-	do
+	do {
 		result = post_any(kind, poster, chain);
-	while (unlikely(result == POST_AGAIN));
+		unpin_ahs(poster);
+	} while (unlikely(result == POST_AGAIN));
 	biased_unlock(hold);
 	if (unlikely(shielded))
 		ibal__sigpipe_lower_shield(shield);

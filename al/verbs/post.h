@@ -40,15 +40,17 @@ struct __attribute__((may_alias)) any_wr {
 	int num_sge;
 };
 
-/* For a poster whose dev, depth and max_sge are set. object is the state of the QP or SRQ. */
+/* For a poster whose dev, type, depth and max_sge are set. object is the state of the QP or SRQ. */
 void ibal__poster_init(struct poster *poster, const void *object, bool single_threaded);
 /* After that, for a send queue. */
 void ibal__poster_init_sends(struct poster *poster);
-/* Any thread may call these three, under any lock or none. */
+/* Any thread may call these four, under any lock or none. */
 void ibal__poster_set_gate(struct poster *poster, enum post_gate gate);
 /* Whether the QP's read depth is more than 0. */
 void ibal__poster_allow_reads(struct poster *poster, bool allowed);
 void ibal__poster_trace(struct poster *poster, enum trace_reason reason, bool on);
+/* While it is set, every post goes by ibal__post(). */
+void ibal__poster_set_suspect(struct poster *poster, bool suspect);
 void ibal__poster_free(struct poster *poster);
 
 /* Posts the whole chain or none of it, for a caller that has the poster's object pinned. */

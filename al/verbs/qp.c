@@ -1,6 +1,8 @@
 /* A QP as an object: creating it, tearing it down, and the calls on its handle. */
 #include "al/verbs/qp.h"
 
+#include <stdlib.h>
+
 #include "al/verbs/host_native.h"
 #include "al/verbs/post.h"
 
@@ -77,6 +79,7 @@ static void release(void *state)
 	ibal__poster_free(&qp->rq.poster);
 	pthread_mutex_destroy(&qp->control);
 	pthread_mutex_destroy(&qp->source_mutex);
+	pthread_mutex_destroy(&qp->groups_mutex);
 }
 
 static int fill_counters(void *state, void *to)
@@ -108,6 +111,8 @@ static void dump(void *state, struct ibal_dumper *dumper)
 	ibal_dump_number(dumper, "sends", counters.sends_posted - counters.sends_returned);
 	if (!qp->srq)
 		ibal_dump_number(dumper, "recvs", counters.recvs_posted - counters.recvs_returned);
+	if (qp->type != IBV_QPT_RC)
+		ibal_dump_string(dumper, "transport", qp_type_name(qp->type));
 }
 
 const struct ibal_class ibal__qp_class = {
@@ -176,6 +181,7 @@ static int qp_new(ibal_pd_t pd, const struct ibal_qp_attr *attr, struct qp **mad
 	prepare_queue(qp, &qp->sq, states[1], attr);
 	prepare_queue(qp, &qp->rq, states[2], attr);
 	pthread_mutex_init(&qp->source_mutex, NULL);
+	pthread_mutex_init(&qp->groups_mutex, NULL);
 	ibal__qp_init_state(qp);
 	*made = qp;
 	return 0;
@@ -197,6 +203,19 @@ static int check_parents(const struct qp *qp)
 		-EXDEV,
 		"cannot create the QP: %s and %s were not made from one opening of a device",
 		ibal_obj_name(qp->pd), ibal_obj_name(stranger));
+}
+
+static int set_type(struct qp *qp, const struct ibal_qp_attr *attr)
+{
+	qp->type = attr->type ? attr->type : IBV_QPT_RC;
+	qp->qkey = qp->type == IBV_QPT_UD ? attr->qkey : 0;
+	if (qp->type == IBV_QPT_RC)
+		return 0;
+	if (qp->type != IBV_QPT_UC && qp->type != IBV_QPT_UD)
+		return ibal_set_error(-EINVAL,
+				      "cannot create a QP of type %d: use IBV_QPT_RC, _UC or _UD",
+				      (int)attr->type);
+	return ibal__dev_check_unreliable(qp->dev, "UC or UD QPs");
 }
 
 static int set_sizes(struct qp *qp, const struct ibv_qp_cap *cap)
@@ -238,7 +257,9 @@ static void set_signaling(struct qp *qp, const struct ibal_qp_attr *attr)
 	/* Where sends finish out of order, only its own completion tells of a send. */
 	if (!keeps_order(qp))
 		sends->signal_every = 1;
-	if (sends->selective && attr->signal_every && sends->signal_every > 1 &&
+	/* A probe is a write, which UD lacks. */
+	if (qp->type != IBV_QPT_UD && sends->selective && attr->signal_every &&
+	    sends->signal_every > 1 &&
 	    sends->depth + PROBE_SLOTS <= (uint32_t)qp->dev->limits.max_qp_wr)
 		qp->sq.probe_slots = PROBE_SLOTS;
 }
@@ -261,12 +282,32 @@ static void follow_log_level(void *qp)
 
 static void set_up_posters(struct qp *qp)
 {
+	qp->sq.poster.type = qp->type;
 	ibal__poster_init(&qp->sq.poster, qp, is_single_threaded(qp));
 	ibal__poster_init_sends(&qp->sq.poster);
 	ibal__poster_init(&qp->rq.poster, qp, is_single_threaded(qp));
 	if (!qp->srq)
 		ibal__poster_set_gate(&qp->rq.poster, POSTS_OPEN);
 	ibal__log_follow(&qp->log_follower, qp, follow_log_level);
+}
+
+/* A datagram is one packet. */
+static int set_up_datagrams(struct qp *qp)
+{
+	struct poster *sends = &qp->sq.poster;
+	struct ibv_port_attr port;
+	const int err = ibal__dev_query_port(qp->dev, qp->port, &port);
+
+	if (err)
+		return err;
+	sends->max_message = UINT32_C(128) << min_u32(qp->path.mtu, port.active_mtu);
+	sends->pd = qp->pd->native;
+	sends->ahs = calloc(sends->depth, sizeof(*sends->ahs));
+	if (!sends->ahs)
+		return ibal_set_error(-ENOMEM, "cannot create a QP of depth %u: out of memory",
+				      sends->depth);
+	ibal__cq_expect_datagrams(qp->rq.cq);
+	return 0;
 }
 
 static int configure(struct qp *qp, const struct ibal_qp_attr *attr)
@@ -277,12 +318,15 @@ static int configure(struct qp *qp, const struct ibal_qp_attr *attr)
 	qp->on_event = attr->on_event;
 	qp->addr_change_events = attr->addr_change_events;
 	if (!err)
+		err = set_type(qp, attr);
+	if (!err)
 		err = set_sizes(qp, &attr->cap);
 	if (err)
 		return err;
 	set_signaling(qp, attr);
 	set_up_posters(qp);
-	return ibal__qp_set_path(qp, attr->port, &attr->path);
+	err = ibal__qp_set_path(qp, attr->port, &attr->path);
+	return err || qp->type != IBV_QPT_UD ? err : set_up_datagrams(qp);
 }
 
 static int set_up_queue(struct qp *qp, struct queue *queue, enum wr_id_kind kind)
@@ -317,10 +361,9 @@ static int explain_refusal(struct qp *qp, int err)
 	const struct poster *sends = &qp->sq.poster;
 
 	if (err == -EOPNOTSUPP)
-		return ibal_set_error(
-			err,
-			"%s has no reliable connected (RC) QPs, which are the only kind that this library makes",
-			dev_name(qp->dev));
+		return ibal_set_error(err, "%s has no %s QPs", dev_name(qp->dev),
+				      qp->type == IBV_QPT_RC ? "reliable connected (RC)"
+							     : qp_type_name(qp->type));
 	if (err == -EINVAL)
 		return ibal_set_error(
 			err,
@@ -339,7 +382,7 @@ static int try_native(struct qp *qp, const struct ibal_qp_attr *attr, uint32_t m
 		.send_cq = qp->sq.cq->native,
 		.recv_cq = qp->rq.cq->native,
 		.srq = qp->srq ? qp->srq->native : NULL,
-		.qp_type = IBV_QPT_RC,
+		.qp_type = qp->type,
 	};
 
 	qp->sq.poster.max_inline = max_inline;
@@ -388,6 +431,22 @@ static int create_native(struct qp *qp, const struct ibal_qp_attr *attr)
 	return ibal__qp_init_native(qp);
 }
 
+/*
+ * A UD QP can receive from its SRQ before it is live. A CQ that cannot pin a QP takes it to be
+ * closing, and keeps its results back from then on.
+ */
+static int finish_ud(struct qp *qp, ibal_obj_t *stored)
+{
+	const ibal_obj_t handle = ibal_obj_handle(qp);
+	const int err = ibal_obj_commit(qp, stored);
+
+	if (!err && ibal_callback_begin(handle)) {
+		ibal__qp_pause(qp, false);
+		ibal_callback_end(handle);
+	}
+	return err;
+}
+
 int ibal_qp_create(ibal_pd_t pd, const struct ibal_qp_attr *attr, ibal_qp_t *qp)
 {
 	struct qp *made = NULL;
@@ -407,6 +466,8 @@ int ibal_qp_create(ibal_pd_t pd, const struct ibal_qp_attr *attr, ibal_qp_t *qp)
 		err = set_up_queue(made, &made->rq, WR_ID_RECV);
 	if (!err)
 		err = create_native(made, attr);
+	if (!err && made->type == IBV_QPT_UD)
+		return finish_ud(made, &qp->obj);
 	return ibal__child_finish(made, err, &qp->obj);
 }
 
@@ -439,6 +500,8 @@ static NOINLINE int post_to_qp(enum wr_id_kind kind, ibal_qp_t handle, const voi
 	(void)occupied;
 	if (unlikely(!wr) || unlikely(queue->member.shared))
 		return refuse_post(qp, kind);
+	if (unlikely(load_relaxed(&queue->poster.suspect)))
+		ibal__qp_recover(qp);
 	return ibal__post(kind, &queue->poster, wr);
 }
 

@@ -1,4 +1,4 @@
-/* Reliable connected queue pairs. */
+/* Queue pairs. */
 #ifndef AL_VERBS_QP_H
 #define AL_VERBS_QP_H
 
@@ -56,6 +56,8 @@ struct qp {
 	struct dev *dev;
 	struct pd *pd;
 	struct srq *srq;
+	enum ibv_qp_type type;
+	_Atomic uint32_t qkey;
 	uint8_t port;
 	struct ibal_path path;
 	ibal_reclaim_fn *on_reclaim;
@@ -69,6 +71,9 @@ struct qp {
 
 	pthread_mutex_t source_mutex;
 	struct qp_source source;
+
+	pthread_mutex_t groups_mutex;
+	struct hash groups; /* its multicast memberships */
 
 	/* Held while the native QP changes state. */
 	pthread_mutex_t control;
@@ -86,7 +91,8 @@ struct qp {
 	struct lock state_lock;
 	_Atomic enum qp_state state;
 	enum qp_state ended_in;
-	bool was_connected; /* IBAL_EVENT_CONNECTED has been raised */
+	bool was_connected;	   /* IBAL_EVENT_CONNECTED has been raised */
+	enum ibv_wc_status mishap; /* UC, UD: a failure that it may survive, and is yet to check */
 	struct qp_end end;
 	uint64_t cause_due;  /* when to stop waiting for a better cause; 0: not yet set */
 	struct qp_data data; /* of the accept, or else of the reject */
@@ -99,6 +105,13 @@ struct qp {
 static inline struct qp *qp_of(struct queue *queue)
 {
 	return (struct qp *)(uintptr_t)queue->poster.keys.object;
+}
+
+static inline const char *qp_type_name(enum ibv_qp_type type)
+{
+	if (type == IBV_QPT_RC)
+		return "RC";
+	return type == IBV_QPT_UC ? "UC" : "UD";
 }
 
 /* qp_path.c */
@@ -123,8 +136,12 @@ void ibal__qp_log_end(struct qp *qp);
 void ibal__qp_init_state(struct qp *qp);
 /* The device's events: see struct target. */
 void ibal__qp_async_event(void *state, enum ibv_event_type type);
-/* Moves the new native QP to INIT. */
+/* Moves the new native QP to INIT, or if it is UD to RTS. */
 int ibal__qp_init_native(struct qp *qp);
+/* -EOPNOTSUPP, with error text, unless the QP is of the type that the action needs. */
+int ibal__qp_check_type(const struct qp *qp, enum ibv_qp_type type, const char *action);
+/* After a request of a UC or UD QP has failed: brings the QP back from SQE, or ends it. */
+void ibal__qp_recover(struct qp *qp);
 /* ibal_qp_modify(), which may call on_log, and ibal_qp_query(), for a pinned QP. */
 int ibal__qp_modify(struct qp *qp, const struct ibv_qp_attr *attr, int mask);
 int ibal__qp_query(struct qp *qp, struct ibv_qp_attr *attr);

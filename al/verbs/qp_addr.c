@@ -8,6 +8,7 @@
 
 #define VERSION_1 1
 #define TAKES_WRITES 1
+#define TYPE_SHIFT 4
 
 struct wire_address {
 	char magic[2];
@@ -15,7 +16,9 @@ struct wire_address {
 	uint32_t qp_num, psn;
 	uint16_t lid;
 	uint8_t mtu, responder_resources;
-	uint8_t flags, unused[15];
+	uint8_t flags, unused[3];
+	uint32_t qkey;
+	uint8_t reserved[8];
 	uint8_t gid[16];
 	uint8_t unused_too[16];
 };
@@ -39,7 +42,8 @@ void ibal__qp_addr_write(const struct qp_address *address, struct ibal_qp_addr *
 	struct wire_address wire = {
 		.magic = { 'i', 'b' },
 		.version = VERSION_1,
-		.fabric = (uint8_t)address->fabric,
+		.fabric = (uint8_t)(address->fabric | (address->type - IBV_QPT_RC) << TYPE_SHIFT),
+		.qkey = htobe32(address->qkey),
 		.qp_num = htobe32(address->qp_num),
 		.psn = htobe32(address->psn),
 		.lid = htobe16(address->lid),
@@ -67,7 +71,9 @@ int ibal__qp_addr_read(const struct ibal_qp_addr *addr, struct qp_address *addre
 			"the peer's address has version %u, and this library reads version %d",
 			wire.version, VERSION_1);
 	*address = (struct qp_address){
-		.fabric = (enum fabric)wire.fabric,
+		.fabric = (enum fabric)(wire.fabric % (1 << TYPE_SHIFT)),
+		.type = (enum ibv_qp_type)(IBV_QPT_RC + (wire.fabric >> TYPE_SHIFT)),
+		.qkey = be32toh(wire.qkey),
 		.qp_num = be32toh(wire.qp_num),
 		.psn = be32toh(wire.psn),
 		.lid = be16toh(wire.lid),
@@ -76,9 +82,9 @@ int ibal__qp_addr_read(const struct ibal_qp_addr *addr, struct qp_address *addre
 		.takes_writes = wire.flags & TAKES_WRITES,
 	};
 	memcpy(address->gid.raw, wire.gid, sizeof(wire.gid));
-	if (wire.fabric < FABRIC_INFINIBAND || wire.fabric > FABRIC_SOFT ||
-	    wire.mtu < IBV_MTU_256 || wire.mtu > IBV_MTU_4096 || address->qp_num > QP_24_BITS ||
-	    address->psn > QP_24_BITS)
+	if (address->fabric < FABRIC_INFINIBAND || address->fabric > FABRIC_SOFT ||
+	    address->type > IBV_QPT_UD || wire.mtu < IBV_MTU_256 || wire.mtu > IBV_MTU_4096 ||
+	    address->qp_num > QP_24_BITS || address->psn > QP_24_BITS)
 		return ibal_set_error(
 			-EINVAL,
 			"the peer's address is damaged: fabric %u, MTU %u, QP %#x, PSN %#x",

@@ -4,8 +4,12 @@
  *
  *    0  "ib"          4  QP number (4)    12  LID (2)                   32  GID (16)
  *    2  version       8  first PSN (4)    14  MTU, as enum ibv_mtu
- *    3  fabric                            15  reads that it can serve at once
+ *    3  fabric, and type                  15  reads that it can serve at once
  *                                         16  flags: 1 if the QP lets its peer write
+ *                                         20  Q_Key (4), for UD
+ *
+ * The type is the high four bits of byte 3, with 0 for RC, 1 for UC and 2 for UD. A reader that
+ * knows only RC therefore refuses the others.
  */
 #ifndef AL_VERBS_QP_ADDR_H
 #define AL_VERBS_QP_ADDR_H
@@ -23,7 +27,8 @@ enum fabric {
 
 struct qp_address {
 	enum fabric fabric;
-	uint32_t qp_num, psn;
+	enum ibv_qp_type type;
+	uint32_t qp_num, psn, qkey;
 	uint16_t lid;
 	enum ibv_mtu mtu;
 	uint8_t responder_resources;

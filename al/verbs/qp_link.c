@@ -1,15 +1,12 @@
 /* Joining two QPs that have swapped addresses. */
+#include "al/verbs/qp_link.h"
+
+#include "al/provider/address.h"
 #include "al/verbs/port.h"
-#include "al/verbs/qp.h"
-#include "al/verbs/qp_addr.h"
 
-#define HOP_LIMIT 64
-
-struct local_end {
-	struct qp_address address;
-	uint8_t gid_index;
-	bool needs_grh;
-};
+#define RELIABLE_RTR (IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER)
+#define RELIABLE_RTS \
+	(IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC)
 
 static enum fabric fabric_of(const struct dev *dev, const struct ibv_gid_entry *gid)
 {
@@ -80,10 +77,13 @@ static int describe(struct qp *qp, bool may_change, struct local_end *local)
 	if (err)
 		return err;
 	local->gid_index = (uint8_t)source.gid.gid_index;
+	local->ifindex = source.gid.ndev_ifindex;
 	local->needs_grh = port.attr.link_layer == IBV_LINK_LAYER_ETHERNET ||
 			   (port.attr.flags & IBV_QPF_GRH_REQUIRED);
 	local->address = (struct qp_address){
 		.fabric = fabric_of(qp->dev, &source.gid),
+		.type = qp->type,
+		.qkey = qp->qkey,
 		.qp_num = qp->sq.poster.qp_num,
 		/* Far from that of any earlier QP of this number, whose packets may be about. */
 		.psn = (uint32_t)hash_mix(qp->sq.handle ^ (uintptr_t)qp) & QP_24_BITS,
@@ -94,6 +94,12 @@ static int describe(struct qp *qp, bool may_change, struct local_end *local)
 		.gid = source.gid.gid,
 	};
 	return 0;
+}
+
+int ibal__qp_local_end(struct qp *qp, struct local_end *local)
+{
+	*local = (struct local_end){ .gid_index = 0 };
+	return describe(qp, false, local);
 }
 
 static int fill_addr(void *state, void *to)
@@ -111,21 +117,47 @@ int ibal_qp_get_addr(ibal_qp_t qp, struct ibal_qp_addr *addr)
 	return ibal__get(qp.obj, &ibal__qp_class, fill_addr, addr, "ibal_qp_get_addr", "addr");
 }
 
-static struct qp_link plan_link(const struct qp *qp, const struct local_end *local,
-				const struct qp_address *peer)
+int ibal__qp_read_peer(const struct qp *qp, const struct local_end *local,
+		       const struct ibal_qp_addr *addr, struct qp_address *peer)
+{
+	const int err = ibal__qp_addr_read(addr, peer);
+
+	if (err)
+		return err;
+	if (peer->fabric != local->address.fabric)
+		return ibal_set_error(-EXDEV, "cannot link %s, which is on %s, to a peer on %s",
+				      ibal_obj_name(qp), ibal__fabric_name(local->address.fabric),
+				      ibal__fabric_name(peer->fabric));
+	if (peer->type != qp->type)
+		return ibal_set_error(-EINVAL, "%s is %s, and cannot reach a peer that is %s",
+				      ibal_obj_name(qp), qp_type_name(qp->type),
+				      qp_type_name(peer->type));
+	return 0;
+}
+
+struct ibv_ah_attr ibal__qp_path_to(const struct qp *qp, const struct local_end *local,
+				    const struct qp_address *peer)
 {
 	const struct qp_address *own = &local->address;
-	const struct ibv_ah_attr route = {
+
+	return (struct ibv_ah_attr){
 		.grh = { .dgid = peer->gid,
 			 .sgid_index = local->gid_index,
 			 .hop_limit = HOP_LIMIT,
 			 .traffic_class = qp->path.traffic_class },
 		.dlid = peer->lid,
 		.sl = qp->path.service_level,
-		.is_global = local->needs_grh ||
+		.is_global = local->needs_grh || peer->qp_num == MULTICAST_QP_NUM ||
 			     own->gid.global.subnet_prefix != peer->gid.global.subnet_prefix,
 		.port_num = qp->port,
 	};
+}
+
+static struct qp_link plan_link(const struct qp *qp, const struct local_end *local,
+				const struct qp_address *peer)
+{
+	const struct qp_address *own = &local->address;
+	const bool reliable = qp->type == IBV_QPT_RC;
 
 	return (struct qp_link){
 		.rtr = { .qp_state = IBV_QPS_RTR,
@@ -134,9 +166,9 @@ static struct qp_link plan_link(const struct qp *qp, const struct local_end *loc
 			 .rq_psn = peer->psn,
 			 .max_dest_rd_atomic = qp->path.responder_resources,
 			 .min_rnr_timer = QP_MIN_RNR_TIMER,
-			 .ah_attr = route },
+			 .ah_attr = ibal__qp_path_to(qp, local, peer) },
 		.rtr_mask = IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
-			    IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
+			    IBV_QP_RQ_PSN | (reliable ? RELIABLE_RTR : 0),
 		.rts = { .qp_state = IBV_QPS_RTS,
 			 .sq_psn = own->psn,
 			 .timeout = qp->path.timeout,
@@ -144,29 +176,29 @@ static struct qp_link plan_link(const struct qp *qp, const struct local_end *loc
 			 .rnr_retry = qp->path.rnr_retry,
 			 .max_rd_atomic = (uint8_t)min_u32(qp->path.initiator_depth,
 							   peer->responder_resources) },
-		.rts_mask = IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
-			    IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC,
+		.rts_mask = IBV_QP_STATE | IBV_QP_SQ_PSN | (reliable ? RELIABLE_RTS : 0),
 		.peer_takes_writes = peer->takes_writes,
 	};
 }
 
 static int link_to(struct qp *qp, const struct ibal_qp_addr *addr)
 {
-	struct local_end local = { .gid_index = 0 };
+	struct local_end local;
 	struct qp_address peer;
 	struct qp_link link;
-	int err = describe(qp, false, &local);
+	int err;
 
+	if (qp->type == IBV_QPT_UD)
+		return ibal_set_error(-EOPNOTSUPP,
+				      "cannot link %s, which is UD: use ibal_ah_create_from_addr",
+				      ibal_obj_name(qp));
+	err = ibal__qp_local_end(qp, &local);
 	if (!err)
 		err = ibal__qp_check_fresh(qp);
 	if (!err)
-		err = ibal__qp_addr_read(addr, &peer);
+		err = ibal__qp_read_peer(qp, &local, addr, &peer);
 	if (err)
 		return err;
-	if (peer.fabric != local.address.fabric)
-		return ibal_set_error(-EXDEV, "cannot link %s, which is on %s, to a peer on %s",
-				      ibal_obj_name(qp), ibal__fabric_name(local.address.fabric),
-				      ibal__fabric_name(peer.fabric));
 	link = plan_link(qp, &local, &peer);
 	return ibal__qp_link(qp, &link);
 }

@@ -108,6 +108,11 @@ void ibal__qp_end(struct qp *qp, const struct qp_end *end)
 		 (load_relaxed(&qp->state) == QP_ENDING && knows_better(end, &qp->end));
 	if (counts) {
 		qp->end = *end;
+		if (end->source == QP_END_FLUSH && qp->mishap &&
+		    qp->mishap != IBV_WC_WR_FLUSH_ERR) {
+			qp->end.source = QP_END_FAILURE;
+			qp->end.wc_status = qp->mishap;
+		}
 		/* A connection can know that a request failed, and not how. */
 		if (end->status == -EIO && !end->wc_status)
 			qp->end.wc_status = IBV_WC_GENERAL_ERR;
@@ -131,6 +136,30 @@ static void fail(struct qp *qp, enum ibv_wc_status status)
 	};
 
 	ibal__qp_end(qp, &end);
+}
+
+/*
+ * Whether a UC or UD QP survives a failed request depends on the device, and only a query tells.
+ * Until then sends leave the inline path, so that the next post can recover first. Returns false if
+ * the failure ends the QP in any case: IBV_WC_GENERAL_ERR is also the library's own word for
+ * requests that it has lost track of.
+ */
+static bool note_mishap(struct qp *qp, const struct queue *queue, enum ibv_wc_status status)
+{
+	bool noted;
+
+	if (qp->type == IBV_QPT_RC || status == IBV_WC_GENERAL_ERR)
+		return false;
+	lock_acquire(&qp->state_lock);
+	noted = load_relaxed(&qp->state) < QP_ENDING;
+	if (noted && (!qp->mishap || qp->mishap == IBV_WC_WR_FLUSH_ERR))
+		qp->mishap = status;
+	if (noted && queue == &qp->sq)
+		ibal__poster_set_suspect(&qp->sq.poster, true);
+	lock_release(&qp->state_lock);
+	if (noted)
+		ibal_task_defer(&qp->task);
+	return noted;
 }
 
 static void end_by_destroy(struct qp *qp)
@@ -374,12 +403,47 @@ static void push_silent_sends(struct qp *qp, unsigned reasons)
 		ibal_task_set_timer(&qp->task, qp->reap_delay_ms);
 }
 
+/* Under the control mutex. A failure that comes meanwhile is noted again, and gets its own look. */
+static void recover(struct qp *qp)
+{
+	static const struct ibv_qp_attr ready = { .qp_state = IBV_QPS_RTS };
+	const struct provider *provider = dev_provider(qp->dev);
+	struct ibv_qp_attr attr;
+	enum ibv_wc_status mishap;
+	int err;
+
+	lock_acquire(&qp->state_lock);
+	mishap = qp->mishap;
+	qp->mishap = IBV_WC_SUCCESS;
+	lock_release(&qp->state_lock);
+	if (!mishap || state_of(qp) >= QP_ENDING)
+		return;
+	err = provider->query_qp(qp->native, &attr);
+	if (!err && attr.qp_state == IBV_QPS_SQE)
+		err = provider->modify_qp(qp->native, &ready, IBV_QP_STATE);
+	if (!ibal__dev_has_gone(qp->dev, err) && (err || attr.qp_state == IBV_QPS_ERR))
+		fail(qp, mishap);
+	lock_acquire(&qp->state_lock);
+	if (!qp->mishap)
+		ibal__poster_set_suspect(&qp->sq.poster, false);
+	lock_release(&qp->state_lock);
+}
+
+void ibal__qp_recover(struct qp *qp)
+{
+	pthread_mutex_lock(&qp->control);
+	recover(qp);
+	pthread_mutex_unlock(&qp->control);
+}
+
 static void run(void *arg, unsigned reasons)
 {
 	struct qp *qp = arg;
 	unsigned failures;
 
 	pthread_mutex_lock(&qp->control);
+	if (qp->type != IBV_QPT_RC)
+		recover(qp);
 	if (state_of(qp) >= QP_ENDING)
 		ibal_task_set_timer(&qp->task, advance(qp, QP_ENDED, false));
 	else if (state_of(qp) == QP_CONNECTING && qp->heard_peer)
@@ -399,6 +463,8 @@ void ibal__qp_disconnect(struct qp *qp)
 	/* A failure that is waiting in a CQ came first. */
 	if (state_of(qp) < QP_ENDING)
 		reap(qp);
+	if (qp->type != IBV_QPT_RC)
+		ibal__qp_recover(qp);
 	ibal__qp_end(qp, &(struct qp_end){ .source = QP_END_USER });
 	pthread_mutex_lock(&qp->control);
 	ibal_task_set_timer(&qp->task, advance(qp, QP_ENDED, false));
@@ -474,7 +540,8 @@ int ibal__qp_destroy_native(struct qp *qp)
 
 static void on_failure(struct queue *queue, enum ibv_wc_status status)
 {
-	fail(qp_of(queue), status);
+	if (!note_mishap(qp_of(queue), queue, status))
+		fail(qp_of(queue), status);
 }
 
 static void run_soon(struct queue *queue)
@@ -532,7 +599,35 @@ static int modify_native(struct qp *qp, const struct ibv_qp_attr *attr, int mask
 	}
 	if (!err && (mask & IBV_QP_ACCESS_FLAGS))
 		qp->refuses_writes = !(attr->qp_access_flags & IBV_ACCESS_REMOTE_WRITE);
+	if (!err && (mask & IBV_QP_QKEY))
+		qp->qkey = attr->qkey;
 	return err;
+}
+
+/* A UD QP has no peer to wait for. */
+static int start_datagrams(struct qp *qp)
+{
+	struct ibv_qp_attr attr = {
+		.qp_state = IBV_QPS_INIT,
+		.port_num = qp->port,
+		.pkey_index = qp->path.pkey_index,
+		.qkey = qp->qkey,
+	};
+	int err = modify_native(qp, &attr,
+				IBV_QP_STATE | IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_QKEY);
+
+	if (err == -EPERM)
+		return ibal_set_error(err, "the qkey %#x needs CAP_NET_RAW: clear its top bit",
+				      attr.qkey);
+	attr.qp_state = IBV_QPS_RTR;
+	if (!err)
+		err = modify_native(qp, &attr, IBV_QP_STATE);
+	attr.qp_state = IBV_QPS_RTS;
+	if (!err && lock_and_move(qp, QP_RTR))
+		err = modify_native(qp, &attr, IBV_QP_STATE | IBV_QP_SQ_PSN);
+	if (!err)
+		lock_and_move(qp, QP_RTS);
+	return ibal__dev_result(qp->dev, err, "move the QP to RTS");
 }
 
 int ibal__qp_init_native(struct qp *qp)
@@ -545,7 +640,11 @@ int ibal__qp_init_native(struct qp *qp)
 	};
 	int mask = IBV_QP_STATE | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
 
-	if (qp->dev->adapter.info.features & IBAL_DEV_ATOMICS)
+	if (qp->type == IBV_QPT_UD)
+		return start_datagrams(qp);
+	if (qp->type == IBV_QPT_UC)
+		attr.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
+	else if (qp->dev->adapter.info.features & IBAL_DEV_ATOMICS)
 		attr.qp_access_flags |= IBV_ACCESS_REMOTE_ATOMIC;
 	if (!is_iwarp(qp))
 		mask |= IBV_QP_PKEY_INDEX;
@@ -575,6 +674,14 @@ static int check_not_ended(const struct qp *qp)
 		return err;
 	return ibal_set_error(-ENOTCONN, "%s has ended, and a QP never reconnects: make another",
 			      ibal_obj_name(qp));
+}
+
+int ibal__qp_check_type(const struct qp *qp, enum ibv_qp_type type, const char *action)
+{
+	if (qp->type == type)
+		return 0;
+	return ibal_set_error(-EOPNOTSUPP, "%s is %s, and only %s QPs can %s", ibal_obj_name(qp),
+			      qp_type_name(qp->type), qp_type_name(type), action);
 }
 
 int ibal__qp_check_fresh(const struct qp *qp)
@@ -724,8 +831,10 @@ void ibal__qp_describe(const struct qp *qp, struct qp_description *description)
 
 int ibal__qp_attach(struct qp *qp, struct qp_connection *connection, const char *peer)
 {
-	int err;
+	int err = ibal__qp_check_type(qp, IBV_QPT_RC, "connect by address");
 
+	if (err)
+		return err;
 	pthread_mutex_lock(&qp->control);
 	err = leave_init(qp, QP_CONNECTING);
 	if (err) {

@@ -32,8 +32,8 @@ struct poster {
 	void *native;		  /* struct ibv_qp or struct ibv_srq */
 	/*
 	 * A bit for each opcode that needs no more than the inline checks; for a receive, bit 0. It
-	 * is 0 unless the gate is open, and on a queue that is traced or needs a shield against
-	 * SIGPIPE. The upper half counts its updates.
+	 * is 0 unless the gate is open, and on a queue that is traced, suspect or UD, or needs a
+	 * shield against SIGPIPE. The upper half counts its updates.
 	 */
 	_Atomic uint32_t plain_opcodes;
 	uint32_t max_message, max_inline, qp_num;
@@ -59,6 +59,13 @@ struct poster {
 	uint32_t opcodes;	    /* a bit for each that the device has */
 	struct ibv_sge *spare_sges; /* for lists that have lost their empty SGEs */
 	_Atomic uint64_t refused_full;
+
+	enum ibv_qp_type type; /* of a send queue's QP */
+	atomic_bool suspect;   /* UC, UD: a send has failed, so the device may be in SQE */
+	/* UD: the AHs that the post under way has pinned, and the PD that they must be of. */
+	ibal_obj_t *ahs;
+	uint32_t ah_count;
+	const struct ibv_pd *pd;
 };
 
 /* A receive queue's part in an SRQ. Under the SRQ's lock. */

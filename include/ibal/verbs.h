@@ -1,7 +1,7 @@
 /*
- * Devices, protection domains, memory regions, completion queues, shared receive queues and
- * reliable connected queue pairs. Each is an object of <ibal/obj.h>: destroy it with
- * ibal_destroy(handle.obj), in any order. Include this header outside extern "C".
+ * Devices, protection domains, memory regions, completion queues, shared receive queues, queue
+ * pairs, address handles and multicast memberships. Each is an object of <ibal/obj.h>: destroy it
+ * with ibal_destroy(handle.obj), in any order. Include this header outside extern "C".
  */
 #ifndef IBAL_VERBS_H
 #define IBAL_VERBS_H
@@ -21,6 +21,8 @@ typedef struct { ibal_obj_t obj; } ibal_mr_t;
 typedef struct { ibal_obj_t obj; } ibal_cq_t;
 typedef struct { ibal_obj_t obj; } ibal_srq_t;
 typedef struct { ibal_obj_t obj; } ibal_qp_t;
+typedef struct { ibal_obj_t obj; } ibal_ah_t;
+typedef struct { ibal_obj_t obj; } ibal_mcast_t;
 /* clang-format on */
 
 /* Ignore the types that you do not know. */
@@ -255,9 +257,11 @@ struct ibal_qp_attr {
 	struct ibv_qp *(*create_native)(struct ibv_context *device,
 					struct ibv_qp_init_attr_ex *attr, void *context);
 	bool addr_change_events; /* on_event also gets IBAL_EVENT_ADDR_CHANGE */
+	enum ibv_qp_type type;	 /* IBV_QPT_RC, _UC or _UD; 0: RC */
+	uint32_t qkey;		 /* UD: datagrams with any other Q_Key are dropped */
 };
 
-/* A new QP is in INIT, and accepts receives. */
+/* A new QP is in INIT, and accepts receives. A UD QP is in RTS, and accepts sends too. */
 IBAL_MUST_CHECK int ibal_qp_create(ibal_pd_t pd, const struct ibal_qp_attr *attr, ibal_qp_t *qp);
 
 /*
@@ -299,6 +303,46 @@ struct ibal_qp_counters {
 IBAL_MUST_CHECK int ibal_qp_get_counters(ibal_qp_t qp, struct ibal_qp_counters *counters);
 /* Logs this QP's posts and completions, whatever the instance's log level. */
 IBAL_MUST_CHECK int ibal_qp_trace(ibal_qp_t qp, bool on);
+
+/* ---- Address handles and multicast, for UD QPs ---- */
+
+struct ibal_ah_attr {
+	struct ibal_obj_attr obj;
+	struct ibv_ah_attr path; /* port_num 0: the first */
+};
+
+/* A closing AH waits for the sends that name it, and a post that names it gives -ESTALE. */
+IBAL_MUST_CHECK int ibal_ah_create(ibal_pd_t pd, const struct ibal_ah_attr *attr, ibal_ah_t *ah);
+/* These make an AH in the QP's PD: to another UD QP or a group, or back to a datagram's sender. */
+IBAL_MUST_CHECK int ibal_ah_create_from_addr(ibal_qp_t qp, const struct ibal_qp_addr *peer,
+					     const struct ibal_obj_attr *attr, ibal_ah_t *ah);
+/* grh is the first 40 bytes of the receive. */
+IBAL_MUST_CHECK int ibal_ah_create_from_wc(ibal_qp_t qp, const struct ibv_wc *wc, const void *grh,
+					   const struct ibal_obj_attr *attr, ibal_ah_t *ah);
+/* The value for wr.ud.ah, or NULL. It names this AH alone, for ever. Never dereference it. */
+struct ibv_ah *ibal_ah_native(ibal_ah_t ah);
+
+struct ibal_ah_info {
+	struct ibv_ah_attr path;
+	uint32_t remote_qpn, remote_qkey; /* for wr.ud; 0 after ibal_ah_create() */
+	struct ibv_ah *native;		  /* the driver's own, for vendor calls and not for posts */
+};
+IBAL_MUST_CHECK int ibal_ah_get_info(ibal_ah_t ah, struct ibal_ah_info *info);
+
+struct sockaddr;
+
+struct ibal_mcast_attr {
+	struct ibal_obj_attr obj;
+	const struct sockaddr *address; /* the group's IPv4 or IPv6 address; NULL: use gid */
+	union ibv_gid gid;
+	uint16_t lid; /* on InfiniBand */
+};
+
+/* The QP receives the group's datagrams until the membership, or the QP, is destroyed. */
+IBAL_MUST_CHECK int ibal_mcast_join(ibal_qp_t qp, const struct ibal_mcast_attr *attr,
+				    ibal_mcast_t *mcast);
+/* The group's address, for ibal_ah_create_from_addr(). */
+IBAL_MUST_CHECK int ibal_mcast_get_addr(ibal_mcast_t mcast, struct ibal_qp_addr *addr);
 
 /*
  * ---- Native objects ----

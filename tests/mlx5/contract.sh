@@ -11,5 +11,6 @@ leave_out() {
 
 leave_out 'cm_*' "the mlx5 model has no rdma_cm"
 leave_out 'stream_*' "the mlx5 model has no rdma_cm"
+leave_out 'datagram_*' "the mlx5 model has only RC QPs"
 leave_out verbs_objects_start_no_thread "a thread plays the adapter in the mlx5 model"
 exec "${srcdir:?}/tests/mlx5/run" tests/contract/contract "${left_out[@]}"
