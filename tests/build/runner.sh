@@ -73,6 +73,32 @@ a_digest_repeats_failures_and_counts_as_none() {
 	[ "$("$srcdir/tests/support/report" digest "$tmp")" = $'! | why\n! FAIL: c' ]
 }
 
+a_summary_has_the_failures_then_one_line_for_each_reason_to_skip() {
+	local report=$srcdir/tests/support/report
+
+	cd "$tmp"
+	printf '%s\n' 'PASS: a' 'SKIP: b: it needs X: see Y' 'SKIP: rxe0: b: it needs X: see Y' \
+		'SKIP: soft:junk: c: soft:junk has no Z' 'SKIP: soft:siw: c: soft:siw has no Z' \
+		'SKIP: d_* (2 in all): it needs X: see Y' '| why' 'FAIL: e' >run.log
+	cp run.log before
+	[ "$("$report" judge run 1 run.log 0 | wc -l)" = 1 ]
+	"$report" summary . >out && fail "it succeeded"
+	diff - out <<-EOF
+
+		Failed, in ./run.log:
+		    | why
+		    FAIL: e
+
+		Skipped, by reason:
+		      3 it needs X: see Y
+		      2 soft:... has no Z
+
+		5 skipped
+		1 passed, 1 failed
+	EOF
+	cmp before run.log
+}
+
 # No job has this name, so none would run even without the refusal.
 guest_jobs_are_refused_on_the_host() {
 	cd "$tmp"
@@ -98,6 +124,7 @@ tsan) run_tests a_data_race_fails_its_test ;;
 		lanes_run_each_test_once_and_keep_its_verdict \
 		a_mistyped_name_is_an_error only_real_passes_are_counted \
 		a_suite_succeeds_only_if_something_passed_and_nothing_failed \
+		a_summary_has_the_failures_then_one_line_for_each_reason_to_skip \
 		a_digest_repeats_failures_and_counts_as_none guest_jobs_are_refused_on_the_host
 	;;
 esac
