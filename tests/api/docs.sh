@@ -84,5 +84,20 @@ every_link_leads_to_a_file() {
 	return $status
 }
 
+# A heading's anchor is its words in lower case, joined by hyphens, without other punctuation.
+every_link_to_a_section_leads_to_a_heading() {
+	local doc link file status=0
+
+	for doc in "${docs[@]}"; do
+		while read -r link; do
+			file=${doc%/*}/${link%#*}
+			[[ $link != '#'* ]] || file=$doc
+			sed -En 's/^#+ //; T; s/[^[:alnum:]_ -]//g; s/ /-/g; s/.*/\L&/p' "$file" >"$tmp/anchors"
+			grep -qxF "${link#*#}" "$tmp/anchors" || { echo "$doc: no $link" && status=1; }
+		done < <(grep -oP '\]\(\K[\w./-]*#[\w-]+(?=\))' "$doc" || true)
+	done
+	return $status
+}
+
 run_tests every_block_of_c_compiles a_wrong_block_is_noticed every_name_in_the_docs_exists \
-	every_link_leads_to_a_file
+	every_link_leads_to_a_file every_link_to_a_section_leads_to_a_heading
