@@ -26,7 +26,7 @@ static inline uint64_t clock_later(uint64_t a, uint64_t b)
 	return a > b ? a : b;
 }
 
-/* A negative delay never ends. */
+/* A negative delay gives NEVER. */
 static inline uint64_t clock_after(int delay_ms)
 {
 	return delay_ms < 0 ? NEVER : clock_now() + (uint64_t)delay_ms * NS_PER_MS;

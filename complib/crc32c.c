@@ -16,7 +16,7 @@ const struct crc32c_path *const ibal__crc32c_paths[] = {
 
 static const struct crc32c_path *_Atomic chosen;
 
-/* Threads that race here all reach the same answer. The release publishes what prepare() built. */
+/* Threads that race here all choose the same path. The release publishes what prepare() built. */
 static __attribute__((cold, noinline)) const struct crc32c_path *choose(void)
 {
 	const struct crc32c_path *const *path = ibal__crc32c_paths;

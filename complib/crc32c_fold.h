@@ -91,7 +91,8 @@ CRC_INLINE vector fold_by_four(vector a, struct pass *pass)
 	vector d = take_vector(pass);
 
 	/*
-	 * The crc32 instruction runs beside the multiplier, and only the widest vectors outrun it.
+	 * The crc32 instruction runs in parallel with the multiplier. Using both is faster at all
+	 * but the widest vectors.
 	 */
 	while (WIDTH < 64 && pass->left >= 8 * WIDTH) {
 		a = fold(a, 8 * WIDTH, take_words_and_vector(pass));
@@ -135,7 +136,10 @@ CRC_INLINE uint32_t run(uint32_t crc, struct pass *pass)
 
 static bool has_crc_and_clmul(void)
 {
-	/* A caller's constructor may run before the one that would have done this. */
+	/*
+	 * The application's constructors may call this before the one that initializes the CPU
+	 * data.
+	 */
 	__builtin_cpu_init();
 	return __builtin_cpu_supports("sse4.2") && __builtin_cpu_supports("pclmul");
 }

@@ -1,10 +1,11 @@
 /*
- * A time limit on an answer, which a late event loop cannot use up. Whoever owes the answer may run
- * in the same loop, and then has had no time at all while that loop was stalled.
+ * A timeout for a peer's reply that a stalled event loop cannot use up. The peer may be served by
+ * the same loop, in which case it had no chance to reply during the stall.
  *
- * So the last second of the limit, or all of a shorter one, passes in four steps, and each needs a
- * visit from the loop. A step that the loop reaches late counts as a quarter of one. In a punctual
- * loop the deadline expires on time. After a stall it expires within a second, or 16 visits.
+ * So the last second of the timeout, or all of a shorter one, is divided into four steps, and the
+ * loop must call deadline_expired() once for each. A step that the loop reaches late counts as only
+ * a quarter of a step. If the loop is punctual, the deadline expires on time. After a stall, it
+ * expires within a second, or within 16 calls if the loop stays late.
  */
 #ifndef COMPLIB_DEADLINE_H
 #define COMPLIB_DEADLINE_H
@@ -20,7 +21,7 @@
 struct deadline {
 	uint64_t due; /* of the next step; NEVER: no limit */
 	uint32_t step_ns;
-	int credit; /* in late steps */
+	int credit; /* what is left, in quarters of a step */
 };
 
 /* A negative limit never expires. */
@@ -46,7 +47,7 @@ static inline bool deadline_expired(struct deadline *deadline)
 
 	if (now < deadline->due)
 		return false;
-	/* Timers have whole milliseconds. */
+	/* Allow an extra millisecond, since timers are rounded to whole ones. */
 	late = now - deadline->due > deadline->step_ns + NS_PER_MS;
 	deadline->credit -= late ? 1 : DEADLINE_LATE_STEPS_PER_STEP;
 	if (deadline->credit <= 0) {

@@ -14,7 +14,7 @@ struct hash_node {
 };
 
 struct hash {
-	struct hash_node **buckets; /* NULL while there is only the one below */
+	struct hash_node **buckets; /* NULL while "only" is the single bucket */
 	struct hash_node *only;
 	size_t mask, count;
 };

@@ -8,7 +8,8 @@
 struct heap_node {
 	uint64_t key;
 	struct heap_node *child, *next;
-	struct heap_node *prev; /* the elder sibling, else the parent; NULL at the top or outside */
+	/* the previous sibling, else the parent; NULL at the top, or if not in a heap */
+	struct heap_node *prev;
 };
 
 struct heap {

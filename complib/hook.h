@@ -11,14 +11,14 @@
 
 /* Each passes the handle of the object that its comment names. */
 enum hook_point {
-	HOOK_PIN_CHECKED,   /* any: found live, and the pin is not yet recorded */
-	HOOK_PIN_RECORDED,  /* any: recorded, and not yet checked again */
-	HOOK_PIN_ERASED,    /* any: erased, and the state is not yet looked at */
+	HOOK_PIN_CHECKED,   /* any object: seen to be live; the pin is not yet recorded */
+	HOOK_PIN_RECORDED,  /* any object: the pin is recorded; the gate is not yet rechecked */
+	HOOK_PIN_ERASED,    /* any object: the pin is erased; the gate is not yet checked */
 	HOOK_COMMIT,	    /* the new object: its parents are not yet checked again */
-	HOOK_TASK_TAKEN,    /* the task's object: taken off the queue, and not yet admitted */
+	HOOK_TASK_TAKEN,    /* the task's object: the task is dequeued; the object is not pinned */
 	HOOK_CQ_EVENT,	    /* the CQ: its event is read, and nothing is pinned yet (any lock) */
 	HOOK_CQ_ARMING,	    /* the CQ: found empty, and not yet armed */
-	HOOK_BATCH_TAKEN,   /* the QP: its entries are dequeued, and the handler has not begun */
+	HOOK_BATCH_TAKEN,   /* the QP: completions are dequeued; the handler has not begun */
 	HOOK_POST_RECORDED, /* the QP or SRQ: the device is about to be called (post lock) */
 	HOOK_POST_DONE,	    /* the QP or SRQ: the device call has just returned (post lock) */
 };

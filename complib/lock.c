@@ -21,7 +21,7 @@ void ibal__give_way(unsigned tries)
 {
 	static const struct timespec nap = { 0, NAP_NS };
 
-	/* A yield does nothing for a thread of lower priority. */
+	/* Sleep in the end, because sched_yield() does not let a lower-priority thread run. */
 	if (tries < YIELDS)
 		sched_yield();
 	else

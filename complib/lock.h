@@ -1,7 +1,7 @@
 /*
- * A lock for short sections of the data path: one atomic instruction to take, and a plain store to
- * release. A waiter spins, then yields, then naps, so a preempted holder always gets to run. Zero
- * is unlocked, and there is nothing to destroy.
+ * A spinlock for short sections of the data path: one atomic instruction to take, and a plain store
+ * to release. A waiter spins, then yields, then sleeps, so a preempted holder always gets to run.
+ * Zero is unlocked, and there is nothing to destroy.
  */
 #ifndef COMPLIB_LOCK_H
 #define COMPLIB_LOCK_H
@@ -15,7 +15,7 @@ struct lock {
 };
 
 void ibal__lock_contended(struct lock *lock);
-/* Lets another thread finish a short step: by a yield, or after many tries by a nap. */
+/* Backs off while another thread finishes a short step: yields, or after many tries sleeps. */
 void ibal__give_way(unsigned tries);
 
 static inline bool lock_try(struct lock *lock)

@@ -7,7 +7,7 @@
 
 #include "complib/clock.h"
 
-/* Takes the result of the call that made the descriptor. */
+/* fd is the result of the call that created the descriptor, and may be -1. */
 static int add_own(const struct poller *poller, int fd)
 {
 	if (fd < 0)

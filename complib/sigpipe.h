@@ -1,6 +1,7 @@
 /*
- * Keeps SIGPIPE from the host. siw writes to TCP on the calling thread and without MSG_NOSIGNAL,
- * so a peer that resets at the wrong moment would kill the process. Neither call changes errno.
+ * Keeps SIGPIPE from reaching the application. siw writes to TCP on the calling thread and without
+ * MSG_NOSIGNAL, so a peer that resets at the wrong moment would kill the process. Neither call
+ * changes errno.
  */
 #ifndef COMPLIB_SIGPIPE_H
 #define COMPLIB_SIGPIPE_H

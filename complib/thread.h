@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <signal.h>
 
-/* Starts a thread with every signal blocked, so that signals go to the host's own threads. */
+/* Starts a thread with every signal blocked, so that signals go to the application's threads. */
 static inline int thread_start(pthread_t *thread, void *(*fn)(void *arg), void *arg)
 {
 	sigset_t all, before;

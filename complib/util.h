@@ -1,4 +1,4 @@
-/* Small things that C lacks. */
+/* Small macros and helpers that C lacks. */
 #ifndef COMPLIB_UTIL_H
 #define COMPLIB_UTIL_H
 

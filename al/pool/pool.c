@@ -1,4 +1,7 @@
-/* Receive pools: registered buffers that go round between a queue, the user and a free list. */
+/*
+ * Receive pools: registered buffers that circulate between a receive queue, the user and a free
+ * list.
+ */
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -13,23 +16,32 @@
 
 #define DEFAULT_BUFFER_SIZE 4096
 #define DEFAULT_BUFFERS 256
-/* 2^64 over the golden ratio: it sends neighbouring handles far apart. */
+/*
+ * 2^64 divided by the golden ratio. Multiplying by it maps consecutive handles to distant values.
+ */
 #define SCATTER UINT64_C(0x9e3779b97f4a7c15)
 #define MAX_CHAIN 32
 #define MAX_DEFAULT_BATCH 16
 #define RETRY_MS 5
 #define POST_PATIENCE_NS NS_PER_S
 
-/* An id is a buffer's index, under a count of its uses that starts elsewhere in each pool. */
+/*
+ * The low bits of a buffer's id (its wr_id) are its index. The high bits count how often it has
+ * been posted, starting from a different value in each pool, so a stale or foreign id matches
+ * nothing.
+ */
 #define POOL_ID_STEP ((uint64_t)IBAL_POOL_MAX_BUFFERS)
 
 enum buffer_state {
 	POOL_FREE,
-	POOL_POSTED, /* from before the post, since it can come back before that returns */
+	/* set before the post, because the receive can complete before the post returns */
+	POOL_POSTED,
 	POOL_HELD,
 };
 
-/* Apart from the buffers, so that neither a peer nor a handler's overrun can reach it. */
+/*
+ * Stored separately from the buffers, so that an overrun by a peer or a handler cannot corrupt it.
+ */
 struct pool_entry {
 	uint64_t id;
 	uint32_t next_free;
@@ -45,9 +57,13 @@ struct pool_queue {
 struct pool {
 	ibal_obj_t handle;
 	ibal_pd_t pd;
-	ibal_mr_t mr; /* owned, and referenced so that held buffers can be sent from to the end */
+	/*
+	 * The pool owns the MR and keeps a reference to it, so that the user can send from held
+	 * buffers until the pool is gone.
+	 */
+	ibal_mr_t mr;
 	uint32_t lkey, buffer_size, header_size, buffers, batch, min_posted;
-	/* The memory has the data of every buffer, and then every header. */
+	/* The memory contains the data of all buffers, followed by all their headers. */
 	size_t stride, header_stride;
 	char *memory, *headers;
 	bool owns_memory;
@@ -61,8 +77,8 @@ struct pool {
 	uint32_t first_free;
 	uint32_t free, posted;
 	uint32_t held;	  /* while it is above 0, the pool has one reference to itself */
-	bool dry;	  /* reported, and no buffer has come back since */
-	uint64_t offered; /* "accepted", and the buffers of posts that are under way */
+	bool dry;	  /* on_dry has been scheduled, and no buffer has come back since */
+	uint64_t offered; /* "accepted", plus the buffers of posts in progress */
 	uint64_t refused, taken, times_dry;
 };
 
@@ -83,7 +99,10 @@ static char *pool_header(const struct pool *pool, uint64_t id)
 	return pool->header_size ? pool->headers + pool_index(id) * pool->header_stride : NULL;
 }
 
-/* Under the lock. The last buffer in is the first out, as it is the likeliest to be in a cache. */
+/*
+ * The caller holds the lock. The list is LIFO, because the buffer freed last is the likeliest to be
+ * in cache.
+ */
 static void pool_add_free(struct pool *pool, uint64_t id)
 {
 	struct pool_entry *entry = &pool->entries[pool_index(id)];
@@ -103,7 +122,7 @@ static int pool_pin(ibal_pool_t handle, struct pool **pool)
 	return err;
 }
 
-/* For calls that post or log, since on_log may throw. */
+/* A cleanup handler for calls that post or log, because on_log may throw. */
 static void unpin(struct pool *const *pool)
 {
 	ibal_unpin((*pool)->handle);
@@ -118,12 +137,15 @@ static int pool_fail_null(const char *call, const char *argument)
 /*
  * ---- Refilling the queue ----
  *
- * Whoever changes the pool claims, under the same lock, the room and the
- * buffers that the change has made due, and posts them itself. No refill is left to another thread,
- * so none can be missed, and none is counted twice.
+ * A thread that changes the pool also checks, under the same lock, whether a refill is now due. If
+ * so, it claims the queue space and the buffers, and posts them itself. No refill is left to
+ * another thread, so none is missed or counted twice.
  */
 
-/* On the poster's stack: once the device has a buffer, its entry belongs to whoever takes it. */
+/*
+ * Work requests are built on the posting thread's stack. Once the device has a buffer, another
+ * thread may take it and modify its pool_entry.
+ */
 struct chain {
 	struct pool_queue queue;
 	uint32_t length;
@@ -184,10 +206,10 @@ static int post(const struct chain *chain)
 	return err;
 }
 
-/* Ends each change, so that every way of running dry is seen. */
+/* Every change to the pool ends here, so that no way of running dry goes unnoticed. */
 static void check_dry_and_unlock(struct pool *pool)
 {
-	/* While buffers are free, a shortfall is only that of a refill that is under way. */
+	/* While buffers are free, a shortfall only means that a refill is in progress. */
 	const bool is_short = !pool->posted || (!pool->free && pool->posted < pool->min_posted);
 	const bool ran_dry = is_short && pool->queue.obj && !pool->dry;
 
@@ -217,7 +239,7 @@ static COLD int take_back(struct pool *pool, const struct chain *chain, int err)
 	check_dry_and_unlock(pool);
 	if (ended)
 		return err;
-	/* Reported at the first refusal, and then ever more rarely. */
+	/* Log the 1st, 2nd, 4th, 8th... refusal. */
 	if (!(refused & (refused - 1)))
 		ibal_log(pool, IBAL_LOG_ERROR, "refill will be retried after refusal %ju: %s",
 			 (uintmax_t)refused, ibal_last_error());
@@ -225,7 +247,10 @@ static COLD int take_back(struct pool *pool, const struct chain *chain, int err)
 	return 0;
 }
 
-/* It stops at a queue's worth, or a caller could be kept posting for other threads for ever. */
+/*
+ * Posts at most one queue depth of buffers. Otherwise threads that keep releasing buffers could
+ * keep the caller here for ever.
+ */
 static int post_and_unlock(struct pool *pool)
 {
 	uint32_t allowance = pool->queue.depth;
@@ -255,8 +280,8 @@ static int post_and_unlock(struct pool *pool)
 }
 
 /*
- * Called pinned and locked, after any change: it posts what is due, and unlocks. It fails only if
- * it finds that the queue has ended.
+ * Call after any change, with the pool pinned and locked. Posts the buffers that are due, and
+ * unlocks. Fails only if it finds that the queue has ended.
  */
 static int refill_and_unlock(struct pool *pool)
 {
@@ -295,9 +320,12 @@ static void report_dry(void *arg, unsigned reasons)
 }
 
 /*
- * Under the lock, which it may let go. A pool that was dry when its queue ended learns that from
- * the next post, and until that is refused its buffers count as posted. No post blocks, but the
- * caller may be inside one, by way of on_log.
+ * Waits for posts in progress to be refused. The caller holds the lock, which is dropped while
+ * waiting.
+ *
+ * If a pool was dry when its queue ended, it finds out only when its next post is refused, and
+ * until then that post's buffers count as posted. Posts never block, but the wait needs a time
+ * limit because the caller may itself be inside that post, in on_log.
  */
 static void await_refusals(struct pool *pool)
 {
@@ -330,7 +358,7 @@ static bool has_ended(struct pool_queue queue)
 	return ended;
 }
 
-/* A dry pool has no post under way from which to learn that its queue has ended, so this asks. */
+/* A dry pool makes no post that could tell it that its queue has ended, so query the queue. */
 static ibal_obj_t queue_if_ended(struct pool *pool)
 {
 	struct pool_queue queue;
@@ -346,7 +374,10 @@ static void take_reclaimed(ibal_obj_t pool, const struct ibv_wc *wc, int count)
 	ibal_pool_reclaim((ibal_pool_t){ pool }, wc, count);
 }
 
-/* Called locked, and unlocks. If the queue turns out to have ended, the pool is as it was. */
+/*
+ * The caller holds the lock, which this releases. If the new queue turns out to have ended, the
+ * pool is left unchanged.
+ */
 static int switch_queue(struct pool *pool, struct pool_queue queue)
 {
 	const struct pool_queue last = pool->queue;
@@ -374,7 +405,7 @@ static int start_stocking(struct pool *pool, struct pool_queue queue)
 	uint32_t batch = pool->batch ? pool->batch : min_u32(queue.depth / 4, MAX_DEFAULT_BATCH);
 	uint32_t posted;
 
-	/* A refill must be due as soon as the queue has one receive too few. */
+	/* Limit the batch, so that a refill is due as soon as the queue falls below min_posted. */
 	queue.batch = max_u32(min_u32(batch, queue.depth + 1 - max_u32(pool->min_posted, 1)), 1);
 	lock_acquire(&pool->lock);
 	await_refusals(pool);
@@ -533,7 +564,7 @@ static int take(struct pool *pool, const struct ibv_wc *wc, struct ibal_buffer *
 	*buffer = (struct ibal_buffer){
 		.id = wc->wr_id,
 		.data = pool_data(pool, wc->wr_id),
-		/* A write's byte_len counts what it put elsewhere. */
+		/* For an RDMA write, byte_len counts bytes that went elsewhere. */
 		.length = wc->opcode == IBV_WC_RECV_RDMA_WITH_IMM ? 0 : wc->byte_len,
 		.lkey = pool->lkey,
 		.header = pool_header(pool, wc->wr_id),
@@ -585,7 +616,7 @@ static int release(struct pool *pool, uint64_t id, bool live)
 			(uintmax_t)id, ibal_obj_name(pool));
 	}
 	pool_add_free(pool, id);
-	/* The caller's own pin or reference keeps the pool. */
+	/* The caller's own pin or reference keeps the pool alive after this put. */
 	if (--pool->held == 0)
 		ibal_put(pool->handle);
 	if (live)
@@ -595,7 +626,10 @@ static int release(struct pool *pool, uint64_t id, bool live)
 	return 0;
 }
 
-/* A closing pool cannot be pinned, but can be held for as long as a buffer is out. */
+/*
+ * A closing pool cannot be pinned, but a reference can still be taken while the user has one of its
+ * buffers.
+ */
 static COLD int release_to_closing(ibal_pool_t handle, uint64_t id)
 {
 	void *pool;
@@ -637,7 +671,7 @@ static int teardown(void *state)
 	return 0;
 }
 
-/* The MR has gone by now, and with it every request that named the memory. */
+/* The MR is destroyed by now, so no outstanding request refers to the memory. */
 static void free_memory(void *state)
 {
 	struct pool *pool = state;
@@ -690,7 +724,7 @@ static int fail_memory(const struct pool *pool)
 			      pool->buffers, pool->buffer_size);
 }
 
-/* Pages of its own, since a registration pins whole pages. */
+/* Use mmap() rather than malloc(), because registration pins whole pages. */
 static int map_memory(struct pool *pool)
 {
 	void *memory;
@@ -838,7 +872,7 @@ int ibal_pool_create(ibal_pd_t pd, const struct ibal_pool_attr *attr, ibal_pool_
 		return pool_fail_null("ibal_pool_create", "pool");
 	if (!attr)
 		attr = &defaults;
-	/* Any object can be a parent, so see that this one is a PD. */
+	/* ibal_obj_new() accepts any object as a parent, so check here that this is a PD. */
 	err = ibal_pd_get_dev(pd, &dev);
 	if (!err)
 		err = check_attr(attr);

@@ -22,7 +22,10 @@ static int enter(ibal_stream_t handle, struct stream **stream)
 	return 0;
 }
 
-/* A refused call has changed nothing, and pumping could replace its error text. */
+/*
+ * Unlocks and unpins. A failed call skips the pump: it has changed nothing, and pumping could
+ * overwrite its error text.
+ */
 static int leave(struct stream *stream, int result)
 {
 	struct stream *const pinned ON_EXIT(unpin) = stream;
@@ -48,7 +51,10 @@ static int check_writable(const struct stream *stream)
 	return 0;
 }
 
-/* Small writes gather only while something is sure to send them soon, so no timer is needed. */
+/*
+ * Small writes are coalesced only while a completion or the end of a callback is certain to flush
+ * them soon, so no timer is needed.
+ */
 static bool push_will_follow(const struct stream *stream)
 {
 	return stream->sends_posted != stream->sends_returned ||
@@ -131,7 +137,10 @@ static int process(struct stream *stream, int budget)
 		return ibal_set_error(-EINVAL, "cannot process %s with a budget of %d",
 				      ibal_obj_name(stream), budget);
 	stream_lock(stream);
-	/* First, so that the QP's handlers leave the callbacks to this call and its budget. */
+	/*
+	 * Become the delivering thread first, so that the QP's handlers leave the user's callbacks
+	 * to this call, which enforces the budget.
+	 */
 	struct delivery delivery ON_EXIT(delivery_unwind) = ibal__stream_begin_delivery(stream);
 
 	stream->protocol.out.push = true;

@@ -4,9 +4,9 @@
 #include "al/stream/stream.h"
 
 /*
- * memcpy() uses "rep movsb" for more than 2 KiB. On AMD's Zen that is 20 times slower if the target
- * lies 1 to 31 bytes further into its page than the source, and a stream that reuses its buffers
- * would meet that case in every copy.
+ * memcpy() uses "rep movsb" for more than 2 KiB. On AMD's Zen that is 20 times slower if the
+ * target's page offset is 1 to 31 bytes greater than the source's. A stream that reuses its buffers
+ * would hit that case in every copy.
  */
 static void copy(void *to, const void *from, size_t length)
 {
@@ -18,7 +18,10 @@ static void copy(void *to, const void *from, size_t length)
 		       min_size(piece, length - done));
 }
 
-/* Each copy is bounded by what the operation's buffer has left, the credit and the ring's end. */
+/*
+ * Each copy is limited by the rest of the operation's buffer, by the peer's credit, and by the end
+ * of the ring.
+ */
 static void copy_out(struct stream *stream, struct op *op)
 {
 	struct protocol *protocol = &stream->protocol;
@@ -55,7 +58,10 @@ static void copy_in(struct stream *stream, struct op *op)
 	}
 }
 
-/* Only bytes with credit are taken, so a completed write never waits for the peer's reader. */
+/*
+ * Copies only bytes for which the peer has given credit, so the data of a completed write never has
+ * to wait for the peer to read.
+ */
 void ibal__stream_serve_writes(struct stream *stream)
 {
 	struct outgoing *out = &stream->protocol.out;

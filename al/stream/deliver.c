@@ -1,10 +1,10 @@
 /*
- * Calling the user. One thread at a time delivers, and an operation is forgotten before its
- * callback runs, so a deliverer that stalls can neither double nor lose one.
+ * Runs the user's callbacks. Only one thread at a time delivers them, and it dequeues an operation
+ * before its callback runs. So even if that thread stalls, no operation is reported twice or lost.
  */
 #include "al/stream/stream.h"
 
-/* What it reads of the stream does not change once the event is due. */
+/* Reads the stream without the lock: those fields do not change once the event is due. */
 static void raise_event(struct stream *stream, const struct ibal_event *event)
 {
 	stream_unlock(stream);
@@ -23,7 +23,7 @@ static void return_op(struct stream *stream)
 	bool explained;
 
 	ibal__op_take(&stream->ops, &io);
-	stream->read_out |= !io.is_write && !io.bytes && io.status != -ECANCELED;
+	stream->end_reported |= !io.is_write && !io.bytes && io.status != -ECANCELED;
 	explained = io.status && io.status == stream->ending.status;
 	stream_unlock(stream);
 	if (explained)
@@ -32,7 +32,7 @@ static void return_op(struct stream *stream)
 		stream->attr.on_io(stream->handle, &io, ibal_obj_context(stream));
 }
 
-/* Returns without the lock, and true if it was an operation. */
+/* Runs one callback, and returns unlocked. Returns true for an operation, false for an event. */
 static bool call_user(struct stream *stream)
 {
 	if (stream->connected_due) {
@@ -65,11 +65,11 @@ struct delivery ibal__stream_begin_delivery(struct stream *stream)
 static void end_delivery(struct stream *stream)
 {
 	stream->delivering = false;
-	/* What the callbacks wrote has been gathered, and goes now. */
+	/* Flush the writes that were coalesced while the callbacks ran. */
 	stream->protocol.out.push = true;
 }
 
-/* The tasks do what the callers that are being unwound would have. */
+/* An exception is unwinding the callers, so schedule tasks to do the work that they will skip. */
 COLD void ibal__stream_abandon_delivery(const struct delivery *delivery)
 {
 	struct stream *stream = delivery->stream;
@@ -106,7 +106,7 @@ int ibal__stream_deliver(struct delivery *delivery, int budget)
 void ibal__stream_leave(struct stream *stream)
 {
 	ibal__stream_pump(stream);
-	/* Under the lock, since once it is free nothing may be keeping the stream. */
+	/* Schedule before unlocking: after the unlock, another thread may free the stream. */
 	stream_schedule_delivery(stream);
 	stream_unlock(stream);
 }

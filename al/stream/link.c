@@ -1,4 +1,4 @@
-/* The verbs objects under a stream: making them, and what they report. */
+/* Creates a stream's CQ, MRs and QP, and handles their completions and events. */
 #include <string.h>
 
 #include "al/stream/stream.h"
@@ -57,7 +57,7 @@ static void connect_failed(struct stream *stream, const struct ibal_event *event
 			 strerror_r(-event->status, why, sizeof(why)));
 }
 
-/* However the QP has ended, the stream's end is orderly only if the peer has said so. */
+/* However the QP ended, the stream's close is orderly only if the peer has sent BYE. */
 static void handle_disconnected(struct stream *stream, const struct ibal_event *event)
 {
 	char text[WIRE_WHY_SIZE];
@@ -114,7 +114,7 @@ static void on_completion(ibal_qp_t qp, const struct ibv_wc *wc, int count, void
 	(void)qp;
 	stream_lock(stream);
 	for (int i = 0; i < count && stream->phase != PHASE_ENDED; i++) {
-		/* The QP's event follows, with the cause. */
+		/* IBAL_EVENT_DISCONNECTED will follow, and give the cause. */
 		if (wc[i].status != IBV_WC_SUCCESS)
 			continue;
 		if (wc[i].opcode & IBV_WC_RECV) {
@@ -167,7 +167,9 @@ static void on_cq_destroyed(void *context)
 	stream->has_cq = false;
 	if (!stream->closing)
 		ibal__stream_trim_ended(stream);
-	/* Under the lock: the teardown hook frees the stream as soon as it sees this. */
+	/*
+	 * Resume under the lock: the stream can be freed as soon as its teardown hook sees !has_cq.
+	 */
 	ibal_obj_resume(stream);
 	stream_unlock(stream);
 }
@@ -175,13 +177,13 @@ static void on_cq_destroyed(void *context)
 static void choose_access(struct stream *stream, const struct ibal_dev_info *info)
 {
 	const bool unpinned = info->features & IBAL_DEV_UNPINNED;
-	/* Such a device would otherwise check the pages, which costs as much as a copy. */
+	/* Without ON_DEMAND such a device checks each page, which costs as much as a copy. */
 	const unsigned paging = unpinned ? IBV_ACCESS_ON_DEMAND : 0;
 
 	stream->unpinned = unpinned;
 	stream->source_access = paging | IBV_ACCESS_REMOTE_READ;
 	stream->sink_access = paging | IBV_ACCESS_LOCAL_WRITE;
-	/* On iWARP, the answer to an RDMA read is placed as a remote write is. */
+	/* On iWARP an RDMA read's response is placed like a remote write, and needs that access. */
 	if (info->transport == IBV_TRANSPORT_IWARP)
 		stream->sink_access |= IBV_ACCESS_REMOTE_WRITE;
 	/* TCP can keep a pinned page, and send from it, after the MR has gone. */
@@ -241,7 +243,10 @@ static int open_memory(struct stream *stream)
 	return err ? err : ibal_mr_keys(stream->inbox_mr, NULL, &stream->inbox_key);
 }
 
-/* Every fetch must fit in the read queue: two siw ends that both find it full wait for ever. */
+/*
+ * The read queue must have room for all of a stream's RDMA reads. If it fills up at both ends of a
+ * siw connection, they deadlock.
+ */
 static struct ibal_path with_room_for_fetches(struct ibal_path path)
 {
 	if (path.initiator_depth < STREAM_FETCHES)
@@ -303,7 +308,10 @@ int ibal__stream_link_open(struct stream *stream)
 
 void ibal__stream_link_discard(struct stream *stream)
 {
-	/* Or the QP's on_closing would end the stream, and leave the CQ to the dispatcher. */
+	/*
+	 * End the stream first. Otherwise the QP's on_closing would end it and destroy the CQ,
+	 * whose teardown would then be left to the dispatcher.
+	 */
 	stream_lock(stream);
 	stream->phase = PHASE_ENDED;
 	stream_unlock(stream);

@@ -1,6 +1,7 @@
 /*
- * A stream's memory. Where an MR pins no pages, a stream that has gone idle gives its rings' pages
- * back to the kernel. The peer may write the inbox at any moment, so it is first asked to pause.
+ * A stream's memory. On a device whose MRs do not pin pages, an idle stream returns the pages of
+ * its rings to the kernel ("trims" them). The peer may write to the inbox at any moment, so the
+ * stream first asks it to pause.
  */
 #include <sys/mman.h>
 #include <unistd.h>
@@ -10,7 +11,7 @@
 /* A stream is idle if it moves fewer bytes than this in IDLE_MS. */
 #define IDLE_MS 1000
 #define IDLE_BYTES (32 << 10)
-/* What an idle stream may keep: the bytes of each ring, and the operations for reuse. */
+/* What an idle stream may keep: bytes in each ring, and spare struct ops. */
 #define KEPT_BYTES (16 << 10)
 #define KEPT_SPARES 32
 
@@ -53,7 +54,7 @@ void ibal__stream_unmap(const struct stream *stream)
 		munmap(stream->outbox, mapping_size(stream));
 }
 
-/* Only the whole pages among these bytes. It fails harmlessly under mlockall(). */
+/* Discards the pages that lie wholly within the range. Fails harmlessly under mlockall(). */
 static void discard_pages(uint8_t *bytes, size_t length)
 {
 	const size_t lead = round_up_to_page((uintptr_t)bytes) - (uintptr_t)bytes;
@@ -68,7 +69,7 @@ static void trim_outbox(struct stream *stream)
 	stream->trimmed_out = stream->protocol.out.written;
 }
 
-/* The unread bytes stay. */
+/* Keeps the pages that contain unread bytes. */
 static void trim_inbox(struct stream *stream)
 {
 	const struct protocol *protocol = &stream->protocol;
@@ -104,7 +105,7 @@ static uint64_t bytes_moved(const struct stream *stream)
 	return stream->counters.written + stream->counters.read;
 }
 
-void ibal__stream_tend_memory(struct stream *stream)
+void ibal__stream_check_memory(struct stream *stream)
 {
 	if (stream->protocol.in.pause == PAUSE_GRANTED) {
 		trim_inbox(stream);
@@ -136,7 +137,7 @@ void ibal__stream_trim_if_idle(struct stream *stream)
 		trim_inbox(stream);
 	else if (protocol->in.pause == PAUSE_NONE)
 		protocol->in.pause = PAUSE_WANTED;
-	/* Also if no answer ever comes, so that the timer does not start again for these bytes. */
+	/* Do this even if the peer never pauses, so that these bytes do not restart the timer. */
 	stream->trimmed_in = protocol->in.consumed;
 }
 

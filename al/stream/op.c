@@ -6,7 +6,7 @@
 
 #include <ibal/class.h>
 
-/* Operations with so few buffers all have one size, and are reused. */
+/* Operations with at most this many buffers are allocated at one size, and reused. */
 #define SMALL_IOV 4
 #define MAX_SPARES 1024
 
@@ -101,7 +101,7 @@ static void enter_hash(struct ops *ops, struct op *op)
 	op->in_hash = true;
 }
 
-/* Those that are not yet indexed are the newest. */
+/* Walks backwards, because the operations that are not yet indexed are the newest. */
 static void index_queue(struct ops *ops, const struct op_queue *queue)
 {
 	for (struct list *at = queue->waiting.prev; at != &queue->waiting; at = at->prev) {

@@ -1,4 +1,4 @@
-/* A stream's reads and writes, from their call until they come back. The caller holds its lock. */
+/* A stream's reads and writes, from submission to callback. The caller holds the stream's lock. */
 #ifndef AL_STREAM_OP_H
 #define AL_STREAM_OP_H
 
@@ -15,16 +15,18 @@ struct op {
 	struct ibal_io io;
 	size_t length;
 	unsigned refs;	    /* MRs of its memory, and threads that are registering one */
-	unsigned transfers; /* offers that are not answered, or a fetch that has not finished */
-	int stop;	    /* the status to finish with, as soon as the peer lets go of it */
-	bool late;	    /* posted after the stream had ended */
+	unsigned transfers; /* its unanswered offers, or its unfinished fetch */
+	/* if not 0, the status to finish with as soon as its transfers have ended */
+	int stop;
+	bool late; /* posted after the stream had ended */
 	bool copy_only;
 
-	bool indexed, in_hash; /* of those that share an id, one is in the hash */
+	bool indexed, in_hash; /* if several share an id, only one of them is in the hash */
 	struct hash_node node;
 	struct list same_id;
 
-	int count, at; /* iov has no empty entry; iov[at] has had offset bytes moved */
+	/* iov has no empty entry. The next byte to move is at "offset" in iov[at]. */
+	int count, at;
 	size_t offset;
 	struct iovec iov[];
 };
@@ -40,9 +42,9 @@ struct ops {
 	struct list done; /* for on_io or on_reclaim */
 	struct list spare;
 	unsigned spares;
-	size_t outstanding, late; /* the second counts some of the first */
+	size_t outstanding, late; /* late operations are included in outstanding */
 	bool ended;
-	struct hash by_id; /* filled by cancelling, so that nothing else pays for it */
+	struct hash by_id; /* filled only by a cancel, so that other calls do not pay for it */
 };
 
 static inline struct op *op_first(const struct list *list)
@@ -58,7 +60,7 @@ static inline struct iovec op_piece(const struct op *op)
 	return (struct iovec){ (char *)iov->iov_base + op->offset, iov->iov_len - op->offset };
 }
 
-/* bytes is no more than the piece. */
+/* bytes must not exceed the length of op_piece(). */
 static inline void op_advance(struct op *op, size_t bytes)
 {
 	op->io.bytes += bytes;
@@ -78,9 +80,9 @@ int ibal__op_add(struct ops *ops, struct stream *stream, const struct iovec *iov
 		 const struct ibal_io *io);
 void ibal__op_finish(struct ops *ops, struct op *op, int status);
 void ibal__op_put(struct ops *ops, struct op *op);
-/* Forgets the oldest operation that is done, and gives its result. */
+/* Removes the oldest operation that is done, and stores its result. False if there is none. */
 bool ibal__op_take(struct ops *ops, struct ibal_io *io);
-/* Takes an unfinished operation with that id out of the index, never to be found again. */
+/* Returns an unfinished operation with that id, or NULL. No later call returns the same one. */
 struct op *ibal__op_claim(struct ops *ops, uint64_t id);
 
 #endif

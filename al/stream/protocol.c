@@ -19,7 +19,7 @@ static int check_credits(const struct outgoing *out, const struct wire_message *
 	return 0;
 }
 
-/* What continues or ends the peer's data must wait for the answer to its offer. */
+/* The peer must not send more data, or end its data, until its offers have been answered. */
 static int check_turn(const struct incoming *in, const char *what, uint32_t most_offers, char *why)
 {
 	if (in->ended)
@@ -33,7 +33,7 @@ static int check_turn(const struct incoming *in, const char *what, uint32_t most
 static int take_data(struct protocol *protocol, const struct wire_message *message, char *why)
 {
 	struct incoming *in = &protocol->in;
-	uint64_t room = protocol->window - (in->arrived - in->told);
+	uint64_t room = protocol->window - (in->arrived - in->credited);
 	int err = check_turn(in, "data", 0, why);
 
 	if (err)
@@ -105,7 +105,7 @@ static int take_end(struct incoming *in, const struct wire_message *message, cha
 	return 0;
 }
 
-/* Any other key means nothing, and nor does one that comes out of turn. */
+/* Ignores a key that is unknown, or that is not expected in the current pause state. */
 static void take_update(struct protocol *protocol, uint32_t key)
 {
 	if (key == WIRE_PAUSE && protocol->out.pause == PAUSE_NONE)
@@ -128,7 +128,9 @@ static int take(struct protocol *protocol, const struct wire_message *message, c
 	case WIRE_SEQUEL:
 		return take_offer(&protocol->in, message, why);
 	case WIRE_WITHDRAW:
-		/* It may have crossed the last answer. The next run starts afresh. */
+		/*
+		 * It may have crossed our last answer. That is harmless: a new run clears the flag.
+		 */
 		protocol->in.offers.stopped = true;
 		break;
 	case WIRE_ANSWER:
@@ -188,7 +190,7 @@ void ibal__protocol_fetched(struct protocol *protocol, uint32_t length)
 	offer_at(offers, i)->taken += length;
 }
 
-/* ---- Sending. Only DATA needs a credit, so the other messages pass data that waits. ---- */
+/* ---- Sending. Only DATA needs a credit, so other messages can overtake waiting data. ---- */
 
 void ibal__protocol_offer(struct protocol *protocol, uint64_t address, uint32_t length,
 			  uint32_t key)
@@ -225,7 +227,7 @@ static bool next_data(struct protocol *protocol, struct wire_message *message)
 	return true;
 }
 
-/* These keep their place in the stream, behind all that has been written. */
+/* Offers, WITHDRAW and END are ordered with the data: they wait until all of it is announced. */
 static bool next_after_data(struct outgoing *out, struct wire_message *message)
 {
 	if (out->announced != out->written)
@@ -256,15 +258,15 @@ static bool next_after_data(struct outgoing *out, struct wire_message *message)
 }
 
 /*
- * Updates are not themselves acknowledged, so they cannot feed each other. Each one frees a fixed
- * share of the credit, which bounds how many can be on their way.
+ * An UPDATE is not acknowledged, so one UPDATE never triggers another. Each returns at least a
+ * fixed share of the credit, which bounds how many can be in flight.
  */
 static bool owes_update(const struct protocol *protocol)
 {
 	const struct incoming *in = &protocol->in;
 
 	return !in->ended &&
-	       (protocol->update_due || in->consumed - in->told >= protocol_quantum(protocol) ||
+	       (protocol->update_due || in->consumed - in->credited >= protocol_quantum(protocol) ||
 		in->messages - in->acked >= WIRE_DATA_CREDITS / 2);
 }
 
@@ -273,7 +275,9 @@ static bool next_control(struct protocol *protocol, struct wire_message *message
 	struct incoming *in = &protocol->in;
 	const struct offer *offer = offer_at(&in->offers, in->offers.answered);
 
-	/* Ahead of a short answer, after which the writer would copy the rest. */
+	/*
+	 * Send QUIT before any short answer, which would make the writer copy the remaining bytes.
+	 */
 	if (in->quitting && !in->quit && !in->ended) {
 		message->type = WIRE_QUIT;
 		in->quit = true;
@@ -291,7 +295,7 @@ static bool next_control(struct protocol *protocol, struct wire_message *message
 	return true;
 }
 
-/* A direction that has ended needs no pause, which also keeps these ahead of BYE. */
+/* A direction that has ended needs no pause. That also ensures that none of these follows BYE. */
 static bool next_pause(struct protocol *protocol, struct wire_message *message)
 {
 	struct incoming *in = &protocol->in;
@@ -325,7 +329,7 @@ bool ibal__protocol_next(struct protocol *protocol, bool with_data, struct wire_
 	    !next_after_data(&protocol->out, message) && !owes_update(protocol))
 		return false;
 	in->acked = in->messages;
-	in->told = in->consumed;
+	in->credited = in->consumed;
 	protocol->update_due = false;
 	return true;
 }

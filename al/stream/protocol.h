@@ -1,7 +1,7 @@
 /*
- * One end's account of a stream: what it may send next, and whether the peer's messages are true.
- * It does no I/O and knows nothing of operations. Offsets count the bytes that pass through the
- * rings, so those of offers are not among them.
+ * The protocol state of one end of a stream: what it may send next, and whether the peer's messages
+ * are valid. It does no I/O and knows nothing of operations. Offsets count only the bytes that pass
+ * through the rings, not those of zero-copy transfers.
  */
 #ifndef AL_STREAM_PROTOCOL_H
 #define AL_STREAM_PROTOCOL_H
@@ -12,13 +12,15 @@
 struct offer {
 	uint64_t address;
 	uint32_t key, length;
-	uint32_t claimed, taken; /* fetches that have begun (incoming only), and finished */
+	/* bytes whose fetch has begun (incoming offers only), and has finished */
+	uint32_t claimed, taken;
 	bool is_sequel;
 };
 
 /*
- * A run is an offer and its sequels. No data follows it until all are answered, and once it has
- * stopped the rest of its bytes are left to the writer.
+ * A run is an OFFER and the SEQUELs that follow it. No DATA is sent until all of them are answered.
+ * Once a run has stopped, the reader fetches no more of it, and the writer must send the remaining
+ * bytes again.
  */
 struct offers {
 	uint32_t answered, made;
@@ -26,35 +28,37 @@ struct offers {
 	struct offer ring[WIRE_MAX_OFFERS];
 };
 
-/* A reader has the writer pause, so that it can give its ring's pages back to the kernel. */
+/* A reader asks the writer to pause, so that it can return its ring's pages to the kernel. */
 enum pause {
 	PAUSE_NONE,
-	PAUSE_WANTED,  /* reader: PAUSE is to be sent */
-	PAUSE_ASKED,   /* reader: it has been; writer: it has come, and PAUSED is to be sent */
-	PAUSE_GRANTED, /* the ring is not written */
+	PAUSE_WANTED, /* reader: PAUSE is to be sent */
+	/* reader: PAUSE has been sent; writer: it has arrived, and PAUSED is to be sent */
+	PAUSE_ASKED,
+	PAUSE_GRANTED, /* the writer does not write to the ring */
 	PAUSE_OVER,    /* reader: RESUME is to be sent */
 };
 
 struct protocol {
 	uint32_t window;
 	uint64_t received; /* messages */
-	bool update_due;   /* even if it has no news: a greeting */
+	bool update_due;   /* send an UPDATE even if it returns no credit, as a greeting */
 
 	struct outgoing {
 		uint64_t freed, announced, written; /* freed <= announced <= written */
 		uint32_t acked, messages;
-		bool push; /* announce what is written, however little */
+		bool push; /* announce all written bytes now, however few */
 		struct offers offers;
 		uint32_t offers_retired, offers_sent; /* retired <= answered <= sent <= made */
 		bool withdrawing, withdrawn;
-		bool last_taken_whole; /* the last answer took all */
-		bool ending, ended;    /* END is to follow the data; it has */
-		bool unwanted;	       /* the peer has sent QUIT */
+		/* the peer took every byte of the last offer that it answered */
+		bool last_taken_whole;
+		bool ending, ended; /* END is to be sent after the data; END has been sent */
+		bool unwanted;	    /* the peer has sent QUIT */
 		enum pause pause;
 	} out;
 
 	struct incoming {
-		uint64_t told, consumed, arrived; /* told <= consumed <= arrived */
+		uint64_t credited, consumed, arrived; /* told <= consumed <= arrived */
 		uint32_t acked, messages;
 		struct offers offers;
 		bool ended;
@@ -65,7 +69,7 @@ struct protocol {
 	bool bye_sent, bye_received;
 };
 
-/* The most that one DATA message announces, and the least that an update frees. */
+/* The most bytes that one DATA message announces, and the fewest that trigger an UPDATE. */
 static inline uint32_t protocol_quantum(const struct protocol *protocol)
 {
 	return protocol->window / 4;
@@ -103,7 +107,10 @@ static inline uint32_t protocol_open_offers(const struct protocol *protocol)
 	return protocol->out.offers.made - protocol->out.offers_retired;
 }
 
-/* A run goes on only while the reader takes offers whole, so few are registered in vain. */
+/*
+ * A run is extended only while the reader takes whole offers, so that few buffers are registered in
+ * vain.
+ */
 static inline bool protocol_may_offer(const struct protocol *protocol)
 {
 	const struct outgoing *out = &protocol->out;
@@ -120,12 +127,16 @@ struct offer *ibal__protocol_unclaimed(struct protocol *protocol);
 /* Counts the oldest fetch as finished. */
 void ibal__protocol_fetched(struct protocol *protocol, uint32_t length);
 
-/* Takes in one message. A false one gives -EPROTO and a phrase in why, and changes nothing. */
+/*
+ * Processes one received message. If it is invalid, returns -EPROTO, describes the fault in why,
+ * and changes nothing.
+ */
 int ibal__protocol_receive(struct protocol *protocol, const uint8_t *bytes, size_t size, char *why);
 
 /*
- * Gives the next message to send, and counts it as sent. Before it goes, the receives of all the
- * messages taken in so far must be posted again. with_data: the send queue has room for DATA.
+ * Produces the next message to send, and counts it as sent. Before sending it, the caller must
+ * repost the receives of all messages processed so far. with_data says that the send queue has room
+ * for DATA.
  */
 bool ibal__protocol_next(struct protocol *protocol, bool with_data, struct wire_message *message);
 

@@ -1,6 +1,7 @@
 /*
- * Turning the stream's state into posts. One thread at a time pumps, which keeps messages in order
- * though it posts without the lock; it looks again after each step, so others just leave.
+ * The pump posts the work requests that the stream's state calls for. Only one thread pumps at a
+ * time, which keeps messages in order although it posts without the lock. That thread rechecks the
+ * state after each step, so any other thread can just return.
  */
 #include <stdarg.h>
 
@@ -9,7 +10,7 @@
 #define CHAIN 16
 /* A longer chain would make the post allocate, and a failed post ends the stream. */
 #define RECV_CHAIN 32
-/* Send queue entries that DATA leaves to the other messages and to a fetch. */
+/* Send queue entries that DATA must leave free, for control messages and RDMA reads. */
 #define SEND_RESERVE 16
 
 struct chain {
@@ -27,14 +28,17 @@ void ibal__stream_end(struct stream *stream, int status, const char *format, ...
 	va_start(args, format);
 	(void)vsnprintf(stream->why, sizeof(stream->why), format, args);
 	va_end(args);
-	/* An answer that came just before still counts. */
+	/* Process any answer that arrived just before the end. */
 	ibal__stream_handle_offers(stream);
 	stream->phase = PHASE_ENDED;
 	stream->ops.ended = true;
 	stream->ending.type = IBAL_EVENT_DISCONNECTED;
 	stream->ending.status = status;
 	stream->disconnected_due = true;
-	/* The zero-copy MRs go with the CQ, and their operations come back only then. */
+	/*
+	 * This also destroys the zero-copy MRs. Their operations are reported only once they are
+	 * gone.
+	 */
 	if (stream->cq.obj)
 		ibal_destroy(stream->cq.obj);
 	for (struct op *op; (op = op_first(&stream->ops.writes.waiting));)
@@ -47,7 +51,10 @@ static unsigned send_room(const struct stream *stream)
 	return STREAM_SENDS - (unsigned)(stream->sends_posted - stream->sends_returned);
 }
 
-/* A request's id is the number posted up to it, so it also retires the silent ones before it. */
+/*
+ * The wr_id is the count of requests posted so far, so a completion also accounts for the
+ * unsignaled requests before it.
+ */
 static struct ibv_send_wr *append(struct stream *stream, struct chain *chain, const void *bytes,
 				  uint32_t length)
 {
@@ -113,7 +120,10 @@ int ibal__stream_post_recvs(const struct stream *stream, uint64_t first, unsigne
 	return err;
 }
 
-/* Receives go first: the messages promise the peer that they are there. Unlocks. */
+/*
+ * Reposts receives before the sends, because the messages tell the peer that those receives are
+ * posted. Drops the lock.
+ */
 static void post(struct stream *stream, const struct ibv_send_wr *wr)
 {
 	uint64_t first = stream->recvs_posted;
@@ -126,7 +136,10 @@ static void post(struct stream *stream, const struct ibv_send_wr *wr)
 	if (!err && wr)
 		err = ibal_qp_post_send(stream->qp, wr);
 	stream_lock(stream);
-	/* A QP that has ended or is closing will say so itself, after the messages that it has. */
+	/*
+	 * If the QP has ended or is closing, its own callback will report that, after delivering
+	 * the messages that it has received.
+	 */
 	if (err && err != -ENOTCONN && err != -ENODEV && err != -ESTALE)
 		ibal__stream_end(stream, -EIO, "%s", ibal_last_error());
 }
@@ -172,7 +185,7 @@ static bool probe(struct stream *stream)
 	return true;
 }
 
-/* Only sends that have completed are sure to survive a disconnect. */
+/* Disconnects after the BYEs, but only once every send has completed: others could be lost. */
 static bool hang_up(struct stream *stream)
 {
 	const struct protocol *protocol = &stream->protocol;
@@ -204,7 +217,7 @@ static void serve(struct stream *stream)
 		return;
 	ibal__stream_handle_offers(stream);
 	ibal__stream_serve_writes(stream);
-	ibal__stream_tend_memory(stream);
+	ibal__stream_check_memory(stream);
 	if (protocol->in.ended && protocol->out.ending)
 		stream_start_timer(stream, TIMER_CLOSE, stream->attr.close_timeout_ms);
 }
@@ -216,7 +229,10 @@ static bool step(struct stream *stream)
 		fetch(stream) || hang_up(stream) || repost_recvs(stream));
 }
 
-/* on_log has thrown in the middle of a step, whose messages count as sent and may not have been. */
+/*
+ * Cleans up if on_log throws in the middle of a step. That step's messages count as sent but may
+ * not have been, so the stream cannot continue.
+ */
 static void abandon_pumping(struct stream *const *pumping)
 {
 	struct stream *stream = *pumping;

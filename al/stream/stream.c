@@ -23,7 +23,7 @@ static void closing(void *state)
 	ibal__stream_leave(stream);
 }
 
-/* No task runs any more, so this hook is also the stream's timer. */
+/* Tasks no longer run during teardown, so this hook also services the stream's timers. */
 static int teardown(void *state)
 {
 	struct stream *stream = state;
@@ -172,7 +172,7 @@ static int make(ibal_pd_t pd, const struct ibal_stream_attr *attr, const ibal_st
 	return 0;
 }
 
-/* Makes the QP and posts its receives. conn then carries the hello, which is put in bytes. */
+/* Creates the QP and posts its receives. Writes the hello to bytes, and points conn at it. */
 static int prepare(struct stream *stream, struct ibal_conn_attr *conn, uint8_t *bytes)
 {
 	int err = ibal__stream_link_open(stream);
@@ -226,7 +226,7 @@ int ibal_stream_connect(ibal_pd_t pd, const struct sockaddr *peer,
 	return err ? err : commit(&made, stream);
 }
 
-/* The refusal carries a hello, from which a peer of another version can tell what is wrong. */
+/* A rejection carries our hello, so that a peer with another protocol version can report why. */
 static int check_request(struct stream *stream, ibal_connreq_t request)
 {
 	uint8_t hello[IBAL_PORTABLE_PRIVATE_DATA];

@@ -1,5 +1,5 @@
 /*
- * A stream's state, and what its files ask of each other. Each calls only those above it here:
+ * A stream's state, and its internal interfaces. Each file calls only those above it here:
  *
  *	wire.c, protocol.c	the messages, and which may be sent next
  *	op.c			the queues of reads and writes
@@ -14,8 +14,8 @@
  * The CQ, the QP and the MRs do not depend on the stream, because they must outlive its destroy to
  * send what is left. They all depend on the CQ, and the stream's teardown waits for that.
  *
- * The functions below are called with the lock held. Those that say "unlocks" let go of it for a
- * while, since on_log can run inside any call that reaches the device.
+ * The functions below are called with the lock held. Those that say "drops the lock" release and
+ * retake it, because on_log can run inside any call that reaches the device.
  */
 #ifndef AL_STREAM_STREAM_H
 #define AL_STREAM_STREAM_H
@@ -37,7 +37,11 @@
 
 enum phase {
 	PHASE_CONNECTING,
-	PHASE_GREETING, /* on iWARP, the side that accepts must not be the first to send */
+	/*
+	 * accepted, and waiting for the peer's first message: on iWARP, the side that accepts must
+	 * not send first
+	 */
+	PHASE_GREETING,
 	PHASE_OPEN,
 	PHASE_ENDED,
 };
@@ -53,7 +57,7 @@ enum timer {
 	TIMER_KINDS,
 };
 
-/* The memory that only this end's device reaches. */
+/* The registered memory that the peer cannot access. */
 struct outbox {
 	uint8_t sends[STREAM_SENDS][WIRE_MESSAGE_SIZE];
 	uint8_t recvs[STREAM_RECVS][WIRE_MESSAGE_SIZE];
@@ -64,10 +68,10 @@ struct outbox {
 struct transfer {
 	struct op *op;
 	ibal_mr_t mr;
-	int piece; /* of its vector, and the part of that */
+	int piece; /* index into op->iov; offset and length are within that buffer */
 	size_t offset;
 	uint32_t length;
-	uint32_t lkey, rkey; /* of a fetch, like the address in the peer */
+	uint32_t lkey, rkey; /* rkey and source, for a fetch, name the peer's buffer */
 	uint64_t source;
 };
 
@@ -93,13 +97,14 @@ struct stream {
 	struct protocol protocol;
 	struct wire_hello peer;
 	struct ops ops;
-	struct transfer offered[WIRE_MAX_OFFERS]; /* numbered as the offers are */
+	struct transfer offered[WIRE_MAX_OFFERS]; /* indexed like protocol.out.offers */
 	struct transfer fetches[STREAM_FETCHES];
-	uint32_t fetches_posted, fetches_arrived, fetches_probed, fetches_done; /* descending */
-	uint64_t probe_id; /* of the one that is under way, or 0 */
+	/* each is at least the next */
+	uint32_t fetches_posted, fetches_arrived, fetches_probed, fetches_done;
+	uint64_t probe_id; /* wr_id of the outstanding probe, or 0 */
 	uint64_t sends_posted, sends_returned, recvs_posted;
 	struct deadline timers[TIMER_KINDS]; /* due is 0 if it is not running */
-	uint64_t trimmed_out, trimmed_in;    /* each ring's offset when it last gave pages back */
+	uint64_t trimmed_out, trimmed_in;    /* each ring's offset when it was last trimmed */
 	uint64_t moved_before_idle;	     /* the bytes moved when TIMER_IDLE started */
 	unsigned greetings;
 	struct ibal_stream_counters counters;
@@ -108,10 +113,10 @@ struct stream {
 	pthread_t deliverer;
 
 	bool connected_due, disconnected_due;
-	bool read_out; /* a read has come back to say that no more bytes will */
+	bool end_reported; /* a read has already reported the end of the stream, or its failure */
 	struct ibal_event ending;
 	char why[STREAM_WHY_SIZE];
-	uint8_t private_data[IBAL_MAX_PRIVATE_DATA]; /* of the hello, or of a refusal */
+	uint8_t private_data[IBAL_MAX_PRIVATE_DATA]; /* the peer's hello or rejection */
 };
 
 extern const struct ibal_class ibal__stream_class;
@@ -131,11 +136,15 @@ static inline void stream_unlock(struct stream *stream)
 	pthread_mutex_unlock(&stream->lock);
 }
 
-/* It waits for a loop of reads that still gets bytes, but not for one that ignores the end. */
+/*
+ * DISCONNECTED waits for all outstanding operations, so a loop of reads first gets all the data.
+ * Once a read has reported the end, it no longer waits for operations that were submitted after the
+ * stream ended. Otherwise a loop that ignores the end would delay it for ever.
+ */
 static inline bool stream_disconnected_is_next(const struct stream *stream)
 {
 	return stream->disconnected_due &&
-	       stream->ops.outstanding == (stream->read_out ? stream->ops.late : 0);
+	       stream->ops.outstanding == (stream->end_reported ? stream->ops.late : 0);
 }
 
 static inline bool stream_callback_due(const struct stream *stream)
@@ -195,7 +204,7 @@ static inline void stream_stop_timer(struct stream *stream, enum timer timer)
 int ibal__stream_map(struct stream *stream);
 void ibal__stream_unmap(const struct stream *stream);
 /* Trims the inbox if the peer has paused, and starts TIMER_IDLE if there is memory to give back. */
-void ibal__stream_tend_memory(struct stream *stream);
+void ibal__stream_check_memory(struct stream *stream);
 /* For TIMER_IDLE. */
 void ibal__stream_trim_if_idle(struct stream *stream);
 /* Once the QP and the MRs have gone. */
@@ -205,13 +214,13 @@ void ibal__stream_trim_ended(struct stream *stream);
 
 void ibal__stream_serve_writes(struct stream *stream);
 void ibal__stream_serve_reads(struct stream *stream);
-/* Finishes an operation with that status, at once unless the peer can reach it. */
+/* Finishes an operation with that status: at once, or when its zero-copy transfers have ended. */
 void ibal__stream_stop(struct stream *stream, struct op *op, int status);
 void ibal__stream_stop_all(struct stream *stream, struct op_queue *queue, int status);
 
 /* ---- zero_copy.c ---- */
 
-/* For the thread that pumps. Each returns whether it did anything, and then it unlocked. */
+/* For the pumping thread. Each returns true if it did anything; it has then dropped the lock. */
 bool ibal__stream_offer(struct stream *stream);
 bool ibal__stream_fetch(struct stream *stream, struct ibv_send_wr *wr, struct ibv_sge *sge);
 /* Fills in a probe for all the fetches that have arrived, if one is due. The caller posts it. */
@@ -220,30 +229,34 @@ bool ibal__stream_probe(struct stream *stream, struct ibv_send_wr *wr, struct ib
 void ibal__stream_handle_offers(struct stream *stream);
 /* An RDMA read has succeeded. */
 void ibal__stream_fetched(struct stream *stream, uint64_t id);
-/* The QP has gone, and with it any chance of an answer. */
+/* Call when the QP is destroyed, since no answer can arrive after that. */
 void ibal__stream_abandon_offers(struct stream *stream);
 
 /* ---- pump.c ---- */
 
-/* Posts count receives, from the one with that number. It does not need the lock. */
+/* Posts count receives, starting at sequence number "first". Does not need the lock. */
 int ibal__stream_post_recvs(const struct stream *stream, uint64_t first, unsigned count);
-/* Does all that can be done now. Unlocks. */
+/* Does all the work that is possible now. Drops the lock. */
 void ibal__stream_pump(struct stream *stream);
 /* Ends the stream. The first call decides the cause. */
 void ibal__stream_end(struct stream *stream, int status, const char *format, ...) IBAL_PRINTF(3, 4);
 
 /* ---- deliver.c ---- */
 
-/* A thread's turn at calling the user. Keep it in a variable with ON_EXIT(delivery_unwind). */
+/*
+ * A thread's exclusive right to run the stream's callbacks. Keep it in a variable with
+ * ON_EXIT(delivery_unwind).
+ */
 struct delivery {
-	struct stream *stream; /* NULL: it is another thread's turn, or this one is over */
+	/* NULL if another thread is delivering, or this delivery has ended */
+	struct stream *stream;
 	bool in_callback;
 };
 
 struct delivery ibal__stream_begin_delivery(struct stream *stream);
-/* Runs callbacks and ends the turn. Returns the number of operations. Unlocks. */
+/* Runs callbacks and ends the delivery. Returns the number of operations. Drops the lock. */
 int ibal__stream_deliver(struct delivery *delivery, int budget);
-/* Ends a turn that an exception has cut short. Called without the lock. */
+/* Ends a delivery that an exception has interrupted. Called without the lock. */
 void ibal__stream_abandon_delivery(const struct delivery *delivery);
 
 static inline void delivery_unwind(const struct delivery *delivery)
@@ -252,23 +265,23 @@ static inline void delivery_unwind(const struct delivery *delivery)
 		ibal__stream_abandon_delivery(delivery);
 }
 
-/* Pumps, has the dispatcher deliver what is due, and unlocks for good. */
+/* Pumps, schedules the callbacks that are due on the dispatcher, and returns unlocked. */
 void ibal__stream_leave(struct stream *stream);
 /* The same, but delivers on this thread if it can. */
 void ibal__stream_deliver_and_leave(struct stream *stream);
 
 /* ---- timer.c ---- */
 
-/* The connector's first message lets the other end send. */
+/* Sends the connecting side's first message, without which the accepting side may not send. */
 void ibal__stream_greet(struct stream *stream);
-/* Acts on expired timers, and returns the milliseconds until the next, or -1. Unlocks. */
+/* Handles expired timers. Returns the milliseconds until the next, or -1. Drops the lock. */
 int ibal__stream_tick(struct stream *stream);
 
 /* ---- link.c ---- */
 
 /* Creates the CQ, the MRs and the QP, and posts the receives. Called without the lock. */
 int ibal__stream_link_open(struct stream *stream);
-/* For a creating call that fails: destroys what of those exists. Called without the lock. */
+/* For a creating call that fails: destroys whichever of them exist. Called without the lock. */
 void ibal__stream_link_discard(struct stream *stream);
 /* Parses the peer's hello, which is size bytes of stream->private_data, and agrees the window. */
 int ibal__stream_parse_hello(struct stream *stream, size_t size, char *why);

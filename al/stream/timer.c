@@ -2,8 +2,10 @@
 #include "al/stream/stream.h"
 
 #define FIRST_GREETING_MS 250
-/* An answer can be behind data that gives no completion, and a poll of the soft device reads only
- * so much. */
+/*
+ * The peer's answer can be queued behind RDMA writes, which give no completion, and each poll of
+ * the soft device reads a limited amount. So poll several times.
+ */
 #define POLLS_PER_DEADLINE_STEP 8
 
 /*
@@ -46,7 +48,10 @@ static bool is_due(const struct stream *stream, enum timer timer)
 	return stream->phase != PHASE_ENDED && due && due <= clock_now();
 }
 
-/* An answer that has arrived stops the timer. The user's callbacks wait for the dispatcher. */
+/*
+ * Polls the CQ, in case the answer that stops this timer has already arrived. The user's callbacks
+ * are left to the dispatcher.
+ */
 static void look_for_answer(struct stream *stream, enum timer timer)
 {
 	struct delivery delivery ON_EXIT(delivery_unwind) = ibal__stream_begin_delivery(stream);

@@ -11,9 +11,9 @@
 /* DATA messages that a sender may have unacknowledged. */
 #define WIRE_DATA_CREDITS 32
 /*
- * Receives kept beyond those, so that no other message needs a credit. At most 27 can be on their
- * way: 5 greetings, 4 updates for bytes and 2 for messages, 4 offers between 2 withdrawals, 4
- * answers, 3 updates about pauses, and END, QUIT and BYE.
+ * Extra receives, so that control messages need no credit. At most 27 of those can be in flight: 5
+ * greetings, 4 updates for bytes and 2 for messages, 4 offers between 2 withdrawals, 4 answers, 3
+ * updates about pauses, and END, QUIT and BYE.
  */
 #define WIRE_RESERVE 32
 #define WIRE_MAX_GREETINGS 5
@@ -41,7 +41,8 @@ enum wire_type {
 	WIRE_END,      /* no more data */
 	WIRE_QUIT,     /* nothing more will be read */
 	WIRE_BYE,      /* END has been both sent and received */
-	WIRE_SEQUEL,   /* an offer that holds only if those before it are taken whole */
+	/* an offer that is valid only if the earlier ones of its run are taken whole */
+	WIRE_SEQUEL,
 };
 
 /* The key of an UPDATE. A peer may ignore these, and then never pauses. */
@@ -63,11 +64,11 @@ struct wire_message {
 size_t ibal__wire_put_hello(uint8_t *bytes, const struct wire_hello *hello);
 void ibal__wire_put_message(uint8_t *bytes, const struct wire_message *message);
 
-/* On failure these leave a phrase in why, which has WIRE_WHY_SIZE bytes. */
+/* On failure these describe the fault in why, which has WIRE_WHY_SIZE bytes. */
 int ibal__wire_get_hello(const uint8_t *bytes, size_t size, struct wire_hello *hello, char *why);
 int ibal__wire_get_message(const uint8_t *bytes, size_t size, struct wire_message *message,
 			   char *why);
-/* Writes the phrase and returns -EPROTO. */
+/* Formats the reason into why, and returns -EPROTO. */
 int ibal__wire_refuse(char *why, const char *format, ...) IBAL_PRINTF(2, 3);
 
 #endif

@@ -1,17 +1,18 @@
 /*
- * Zero-copy. A writer registers its buffer and offers it; the reader registers its own, fetches by
- * RDMA read, and answers with the bytes that it took. That one answer also serves to decline and
- * to confirm a cancel. An operation comes back only once its MRs are destroyed. Both ends work a
- * few buffers ahead, so that registering and round trips overlap the transfer.
+ * Zero-copy transfers. The writer registers its buffer and sends an OFFER. The reader registers its
+ * own buffer, fetches the data with an RDMA read, and sends an ANSWER with the number of bytes that
+ * it took. A short ANSWER also serves to decline an offer and to confirm a cancel. An operation is
+ * reported only after its MRs are destroyed. Both ends work a few buffers ahead, so that
+ * registration and round trips overlap the transfer.
  *
- * siw goes on answering a read after its MR has gone, and leaves the pages themselves in TCP's
- * queue. So there a write with an unanswered offer comes back only when the QP has gone, and the
- * reader believes fetched bytes only once a probe, one more read, has shown that the QP outlived
- * their arrival.
+ * siw keeps responding to an RDMA read after the MR is deregistered, and queues the pages
+ * themselves in TCP, not a copy. So on siw a write with an unanswered offer is reported only after
+ * the QP is destroyed. The reader, in turn, trusts fetched bytes only after a probe, which is one
+ * more RDMA read, has shown that the writer's QP still existed when they arrived.
  */
 #include "al/stream/stream.h"
 
-/* siw can fail a read of no bytes, and answers one of up to 32 by a path that has a race. */
+/* siw can fail a zero-length read, and its path for reads of up to 32 bytes has a race. */
 #define PROBE_BYTES 64
 
 static void on_deregistered(void *context)
@@ -33,8 +34,9 @@ static void *address_of(const struct transfer *transfer)
 typedef bool plan_fn(struct stream *stream, struct transfer *transfer);
 
 /*
- * Registers the transfer that plan() has given. Unlocks, so the transfer is made only if plan()
- * then still gives the same. If the memory cannot be registered, the operation is copied.
+ * Registers the buffer of a transfer that plan() has chosen. It drops the lock to do so, and
+ * therefore returns true only if plan() still chooses the same transfer afterwards. If the
+ * registration fails, the operation falls back to copying.
  */
 static bool register_transfer(struct stream *stream, plan_fn *plan, struct transfer *transfer,
 			      uint32_t *lkey, uint32_t *rkey)
@@ -53,7 +55,10 @@ static bool register_transfer(struct stream *stream, plan_fn *plan, struct trans
 	bool made;
 	int err;
 
-	/* One for the MR, which can be gone before this thread has the lock again. */
+	/*
+	 * One reference for this thread, and one for the MR, which can be destroyed before this
+	 * thread has the lock again.
+	 */
 	op->refs += 2;
 	stream_unlock(stream);
 	err = ibal_mr_create(stream->pd, &attr, &transfer->mr);
@@ -99,7 +104,7 @@ static struct op *next_op(const struct op_queue *queue, const struct op *op)
 	return next == &queue->waiting ? NULL : container_of(next, struct op, link);
 }
 
-/* The bytes that follow the newest offer, or with none, the next to be written. */
+/* Chooses the bytes that follow the newest offer, or if none is open, the next to be written. */
 static bool plan_offer(struct stream *stream, struct transfer *transfer)
 {
 	const struct protocol *protocol = &stream->protocol;
@@ -158,7 +163,10 @@ static void retire_offer(struct stream *stream)
 		ibal__op_put(&stream->ops, op);
 	stream->counters.written += taken;
 	stream->counters.zero_copy_written += taken;
-	/* A write further back has only lost its turn, and has not been declined. */
+	/*
+	 * Only the first waiting write was declined. A later one was skipped, and can be offered
+	 * again.
+	 */
 	if (taken < transfer->length && !out->withdrawing &&
 	    op == op_first(&stream->ops.writes.waiting))
 		op->copy_only = true;
@@ -179,7 +187,7 @@ void ibal__stream_abandon_offers(struct stream *stream)
 		ibal__op_put(&stream->ops, stream->offered[i % WIRE_MAX_OFFERS].op);
 }
 
-/* The next read and the next offered bytes, once all that came before the offers has been read. */
+/* Pairs the next waiting read with the next offered bytes, once the ring has no unread data. */
 static bool plan_fetch(struct stream *stream, struct transfer *transfer)
 {
 	const struct offer *offer = ibal__protocol_unclaimed(&stream->protocol);
@@ -200,7 +208,7 @@ static bool plan_fetch(struct stream *stream, struct transfer *transfer)
 	return op != NULL;
 }
 
-/* A fetch costs a registration and a round trip, which a small read does not repay. */
+/* A fetch costs a registration and a round trip, which is not worthwhile for a small read. */
 static bool should_decline(struct stream *stream)
 {
 	size_t threshold = stream->attr.zero_copy_threshold;
@@ -224,7 +232,7 @@ void ibal__stream_handle_offers(struct stream *stream)
 		protocol->in.offers.stopped = true;
 }
 
-/* A read of a fetch's first bytes. */
+/* Builds an RDMA read of the first "length" bytes of a fetch. */
 static void describe_read(const struct transfer *fetch, uint32_t length, struct ibv_send_wr *wr,
 			  struct ibv_sge *sge)
 {
@@ -257,7 +265,7 @@ bool ibal__stream_fetch(struct stream *stream, struct ibv_send_wr *wr, struct ib
 	return true;
 }
 
-/* It reads the start of the newest again. */
+/* The probe rereads the start of the newest fetch that has arrived. */
 bool ibal__stream_probe(struct stream *stream, struct ibv_send_wr *wr, struct ibv_sge *sge)
 {
 	const struct transfer *newest =
