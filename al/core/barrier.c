@@ -46,8 +46,8 @@ static bool tlb_flush_interrupts(void)
 }
 
 /*
- * To take away the right to write a page, the kernel interrupts every core that is running the
- * process, and waits until each has flushed its TLB. The page must be resident, or it does not.
+ * To write-protect a page, the kernel interrupts every core that is running the process, and waits
+ * until each has flushed its TLB. It skips that unless the page is resident.
  */
 int ibal__barrier_by_page(void)
 {
@@ -74,8 +74,8 @@ int ibal__barrier_by_page(void)
 #endif
 
 /*
- * Runs the caller on each CPU in turn. A thread that was running there has been switched out by
- * then, and a context switch is a full fence. So is that of a thread that moves to another CPU.
+ * Runs the caller on each CPU in turn. Any thread that was running there has then been switched
+ * out, and a context switch is a full fence. That also covers a thread that migrates meanwhile.
  */
 int ibal__barrier_by_visits(const cpu_set_t *cpus)
 {

@@ -1,6 +1,6 @@
 /*
- * A thread keeps its frames by value. A callback can end by longjmp, or lose its stack with a
- * fiber, so nothing may point into the stack; and fibers can end their frames in any order.
+ * Each thread stores copies of its frames here, not pointers into its stack: a callback can exit by
+ * longjmp, or its fiber's stack can be freed. Fibers can also end frames in any order.
  */
 #include "al/core/callback.h"
 
@@ -11,7 +11,7 @@
 static _Thread_local struct {
 	struct callback_frame at[MOST_FRAMES];
 	size_t count;
-	size_t unnoted; /* frames that had no room */
+	size_t overflow; /* frames that did not fit in the array */
 } frames;
 
 struct callback_frame ibal__frame_enter(struct instance *instance, bool in_pass)
@@ -21,7 +21,7 @@ struct callback_frame ibal__frame_enter(struct instance *instance, bool in_pass)
 	if (frames.count < MOST_FRAMES)
 		frames.at[frames.count++] = frame;
 	else
-		frames.unnoted++;
+		frames.overflow++;
 	return frame;
 }
 
@@ -36,12 +36,12 @@ void ibal__frame_leave(const struct callback_frame *frame)
 		frames.count--;
 		return;
 	}
-	frames.unnoted -= frames.unnoted > 0;
+	frames.overflow -= frames.overflow > 0;
 }
 
 bool ibal__in_any_callback(void)
 {
-	return frames.count || frames.unnoted;
+	return frames.count || frames.overflow;
 }
 
 bool ibal__called_from(const struct instance *instance)
@@ -55,7 +55,7 @@ bool ibal__called_from(const struct instance *instance)
 
 bool ibal__in_pass_of(const struct instance *instance)
 {
-	return frames.count && !frames.unnoted &&
+	return frames.count && !frames.overflow &&
 	       frames.at[frames.count - 1].instance == instance &&
 	       frames.at[frames.count - 1].in_pass;
 }
@@ -71,5 +71,5 @@ void ibal__frames_each_pass(void (*fn)(struct instance *instance))
 void ibal__frames_forget(void)
 {
 	frames.count = 0;
-	frames.unnoted = 0;
+	frames.overflow = 0;
 }

@@ -6,13 +6,13 @@
 
 struct instance;
 
-/* A stretch in which the library has called out, or may. */
+/* A region of code in which the library calls, or may call, the user. */
 struct callback_frame {
 	struct instance *instance;
 	bool in_pass;
 };
 
-/* Completes an error that refuses a call because the thread is in a callback. */
+/* The end of the error message for a call that is refused inside a callback. */
 #define CALLBACK_LEFT_OPEN "a callback that was left by longjmp, or by a fiber switch, still counts"
 
 /* Keep the result in a variable with ON_EXIT(ibal__frame_leave). */
@@ -24,7 +24,7 @@ bool ibal__called_from(const struct instance *instance);
 /* Whether the thread's innermost frame is a pass of this instance's dispatcher. */
 bool ibal__in_pass_of(const struct instance *instance);
 
-/* For a fork: calls fn for each instance in whose pass the thread is. */
+/* For fork(): calls fn for each instance whose dispatcher pass this thread is inside. */
 void ibal__frames_each_pass(void (*fn)(struct instance *instance));
 void ibal__frames_forget(void);
 

@@ -6,9 +6,9 @@
  *    data path, and forms of them that skip the searches;
  *  - error.h has the error messages that many calls share;
  *  - an instance's class lets a call check that a handle is an ibal_t;
- *  - an instance's index is an ibal_obj_list() that does not walk its other children;
+ *  - an instance's index is a faster ibal_obj_list(), which walks only the indexed children;
  *  - a log follower keeps a copy of ibal_log_enabled() up to date, for the data path;
- *  - the gate's asymmetric fence serves a class's own handshakes too;
+ *  - the gate's asymmetric fence is available for a class's own synchronization;
  *  - TASK_SLOW changes only when a task runs.
  */
 #ifndef AL_CORE_CLASS_EXT_H
@@ -44,27 +44,28 @@ struct log_follower {
  * mutex. So fn may call ibal_log_enabled() and store the answer, but must take no lock.
  */
 void ibal__log_follow(struct log_follower *follower, void *state, void (*fn)(void *state));
-/* Call it by the release hook. It ignores a follower that is still zeroed. */
+/* Call it in the release hook at the latest. It ignores a follower that is still zeroed. */
 void ibal__log_unfollow(struct log_follower *follower);
 /* ibal_log() at IBAL_LOG_TRACE, whatever the instance's level. */
 void ibal__trace(const void *state, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 /*
- * A flag for ibal_task_init(): the task may make slow native calls. It then takes turns with
- * closing and teardown hooks, behind the other tasks, and leaves one dispatcher thread free for
- * them.
+ * A flag for ibal_task_init(): the task may make slow native calls. It then shares time with
+ * closing and teardown hooks, at a lower priority than other tasks, for which one dispatcher thread
+ * is kept free.
  */
 #define TASK_SLOW (1U << 31)
 
 /*
- * Whether the frequent side of a handshake may use only a compiler barrier. If not, it must use a
+ * Whether the fast side of an asymmetric fence may be just a compiler barrier. If not, it must be a
  * real fence. The answer is fixed when the object's instance is opened.
  */
 bool ibal__fences_are_asymmetric(const void *state);
 /*
- * The rare side. After 0, every thread that has ever pinned an object has executed a full fence
- * since the call began, or else uses real fences. It gives -errno only if the process can have no
- * barrier at all. Any thread may call it, under any lock but the core's.
+ * The slow side of an asymmetric fence. When it returns 0, every thread that has ever pinned an
+ * object has executed a full fence since the call began, or else uses real fences. It returns
+ * -errno only if no kind of barrier works in this process. Any thread may call it, under any lock
+ * except the core's.
  */
 int ibal__fence_all_threads(const void *state);
 

@@ -1,4 +1,6 @@
-/* The destroy states: from the mark that closes the gate to the return of on_destroyed. */
+/*
+ * Takes an object through the destroy states, from closing its gate to the return of on_destroyed.
+ */
 #include <stdlib.h>
 
 #include "al/core/error.h"
@@ -10,15 +12,15 @@
 
 static void mark(struct object *object, enum slot_state from)
 {
-	struct arrears *arrears = &object->instance->arrears;
+	struct backlog *backlog = &object->instance->backlog;
 
 	ibal__slot_advance(object->slot, from, SLOT_CLOSING);
 	object->step = STEP_PINS;
 	USDT_STATE(closing, object);
 	object->instance->counters.closing++;
-	if (arrears->created) {
-		arrears->created--;
-		arrears->owed++;
+	if (backlog->created) {
+		backlog->created--;
+		backlog->owed++;
 	}
 }
 
@@ -32,7 +34,10 @@ static void mark_dependents(const struct object *object, struct list *marked)
 			mark(child, SLOT_LIVE);
 			list_append(marked, &child->queue);
 		} else if (child->step == STEP_NEW && !child->doomed) {
-			/* Its creator will abort it, but it may have live dependents already. */
+			/*
+			 * Its creator will abort it, but it may already have live dependents to
+			 * mark.
+			 */
 			child->doomed = true;
 			list_append(marked, &child->queue);
 		}
@@ -73,7 +78,10 @@ static void call_unlocked(struct instance *instance, void (*fn)(void *arg), void
 	fn(arg);
 }
 
-/* Counted before it is made, so that a call that throws is neither repeated nor the last. */
+/*
+ * Counts the call before making it. If it throws, it is not repeated, and the later calls are still
+ * made.
+ */
 static void call_once(struct object *object, enum once call, void (*fn)(void *arg), void *arg)
 {
 	if (object->calls_made != call || object->instance->phase == INSTANCE_INHERITED)
@@ -83,14 +91,19 @@ static void call_once(struct object *object, enum once call, void (*fn)(void *ar
 		call_unlocked(object->instance, fn, arg);
 }
 
-/* Each step below returns whether the object got past it. */
+/* Each pass_*() function tries one step, and returns whether the object completed it. */
 
 static bool is_pinned(const struct object *object)
 {
-	/* The records first: a thread can add a counted pin and then erase its entry. */
+	/*
+	 * Read the records before the count: a thread can add a counted pin and then erase its
+	 * record's entry, and the other order could miss both.
+	 */
 	if (object->seen_pinned && ibal__records_count(object->instance->pin_mode, object->handle))
 		return true;
-	/* Nobody could pin an aborted object, though a stale handle may raise its slot's count. */
+	/*
+	 * An aborted object was never pinnable, though a stale handle may raise its slot's count.
+	 */
 	return !object->aborted && atomic_load(&object->slot->pins);
 }
 
@@ -132,7 +145,7 @@ static int call_teardown(struct object *object)
 	void *state = object_state(object);
 	int err = object->slot->cls->teardown(state);
 
-	/* Reported at the first failure, and then ever more rarely. */
+	/* Log the 1st, 2nd, 4th, 8th... failure. */
 	if (err && !retry->asked && !(retry->failures & (retry->failures + 1)))
 		ibal_log(state, IBAL_LOG_ERROR, "teardown will be retried after failure %u: %s",
 			 retry->failures + 1, ibal_last_error());
@@ -158,7 +171,9 @@ static bool pass_hook(struct object *object)
 	if (retry->error)
 		retry->delay_ms = FIRST_RETRY_MS
 				  << min_u32(retry->failures++, MOST_RETRY_DOUBLINGS);
-	/* By way of the queue, so that a hook that resumes itself starves nobody. */
+	/*
+	 * Requeue rather than loop, so that a hook that keeps resuming itself cannot starve others.
+	 */
 	if (retry->resumed)
 		ibal__object_enqueue(object);
 	else
@@ -168,21 +183,22 @@ static bool pass_hook(struct object *object)
 
 static void release_parents(struct object *object)
 {
-	for (unsigned i = 0; i < object->holding; i++) {
+	for (unsigned i = 0; i < object->counted_edges; i++) {
 		struct object *parent = object->edges[i].parent;
 
 		if (--parent->made == 0)
 			ibal__object_kick(parent);
 	}
-	object->holding = 0;
+	object->counted_edges = 0;
 }
 
 static bool pass_dependents(struct object *object)
 {
 	if (!list_empty(&object->dependents)) {
 		/*
-		 * What it owns may be waiting for the teardown of what it was made from, as an MR
-		 * that a QP owns waits for the buffers in that QP's SRQ.
+		 * Let the parents be torn down now, because an object that this one owns may be
+		 * waiting for that. For example, an MR that a QP owns waits for the buffers in that
+		 * QP's SRQ.
 		 */
 		release_parents(object);
 		return false;
@@ -216,10 +232,10 @@ static void finish(struct object *object)
 	}
 	instance->counters.closing--;
 	instance->counters.destroyed++;
-	instance->arrears.owed -= instance->arrears.owed > 0;
+	instance->backlog.owed -= instance->backlog.owed > 0;
 	if (object->awaited || object == instance->root)
 		ibal__dispatch_wake_waiters(object);
-	/* An instance keeps its handle until someone waits for it, and so ends its threads. */
+	/* An instance keeps its handle until a thread waits for it; that wait joins its threads. */
 	if (object == instance->root) {
 		instance->phase = INSTANCE_FINISHED;
 		return;
@@ -255,7 +271,7 @@ static bool take_steps(struct object *object, unsigned hooks)
 	return true;
 }
 
-/* If a callback throws, a later pass takes the object up where it stopped. */
+/* If a callback throws, a later pass continues from the step that was interrupted. */
 static void requeue_if_thrown(struct object *const *object)
 {
 	if (!*object)
@@ -291,7 +307,10 @@ int ibal_destroy(ibal_obj_t obj)
 	return live ? 0 : ibal__fail_handle(obj);
 }
 
-/* It is busy during its own barrier, so no other thread queues it or moves it. */
+/*
+ * Runs a barrier for this object alone, then advances it. The object is marked busy during the
+ * barrier, so that no other thread queues or advances it.
+ */
 static void advance_unfenced(struct object *object)
 {
 	struct instance *instance = object->instance;
@@ -313,7 +332,7 @@ static void advance_unfenced(struct object *object)
 	ibal__object_advance(object, ALL_HOOKS);
 }
 
-/* It leaves the object's instance. */
+/* Ends with ibal__instance_leave() on the object's instance. */
 static void discard(struct object *object)
 {
 	struct instance *instance ON_EXIT(instance_leave_at_exit) = object->instance;

@@ -1,9 +1,11 @@
 /*
- * The dispatcher. Any number of threads take work from the queues; only polling is exclusive. One
- * thread leads and sleeps in the poller, and the others follow and sleep on conditions.
+ * The dispatcher. Any number of threads take work from the queues, but only one polls at a time.
+ * This is the leader/followers pattern: the leader sleeps in epoll, and the followers sleep on
+ * condition variables.
  *
- * A pass polls, runs tasks, fences the objects that have been destroyed, and then works in the
- * lanes. Tasks and lanes each get a count and a slice of time, and at least one piece of work.
+ * A pass polls, runs tasks, issues one barrier for the objects that have started closing, and then
+ * does teardown and slow work from the lanes (see instance.h). Tasks and lanes each have a limit on
+ * count and on time, but always get to do at least one item.
  */
 #include "al/core/error.h"
 #include "al/core/instance.h"
@@ -15,18 +17,24 @@
 #define LANE_WORK_PER_PASS 1024
 #define SLICE_NS NS_PER_MS
 
-/* Tasks wait while callbacks have outrun teardown by more objects than this. */
+/* Tasks are postponed while the teardown backlog exceeds this many objects. */
 #define MOST_OWED 1024
-/* Slow work that takes longer is a callback that blocks, perhaps for other slow work. */
+/*
+ * Slow work that takes longer than this is taken to be blocked, perhaps on other slow work, and no
+ * longer counts against the limit on threads.
+ */
 #define STUCK_NS (250 * NS_PER_MS)
 
-/* What keeps arriving puts a timer off only so often, and another thread's task only so long. */
-#define EXPIRY_WAVES 4
+/*
+ * An expired timer is postponed for at most this many rounds of new work, and for at most this long
+ * while another thread runs a task.
+ */
+#define EXPIRY_ROUNDS 4
 #define EXPIRY_PATIENCE_NS (5 * NS_PER_MS)
 
 /*
- * A survey of the pins disturbs other threads for about as long as its barrier takes. After a
- * burst, surveys are spaced so that this is a small share of the time, and each serves more
+ * A scan of the pin records interrupts other threads for about as long as its barrier takes. After
+ * an initial burst, scans are rate-limited to 1/FENCE_SPACING of the time, so each one covers more
  * objects.
  */
 #define FENCE_SPACING 16
@@ -43,14 +51,14 @@ static bool fence_is_due(const struct instance *instance)
 	       (!fencing->not_before || fencing->not_before <= clock_now());
 }
 
-static bool lanes_hold_objects(const struct lanes *lanes)
+static bool lanes_have_objects(const struct lanes *lanes)
 {
 	return lanes->hooks || !list_empty(&lanes->queues[LANE_READY]);
 }
 
 static bool is_overloaded(const struct instance *instance)
 {
-	return instance->arrears.owed > MOST_OWED && lanes_hold_objects(&instance->lanes);
+	return instance->backlog.owed > MOST_OWED && lanes_have_objects(&instance->lanes);
 }
 
 static bool slow_work_is_due(const struct instance *instance)
@@ -70,7 +78,10 @@ static bool has_work(const struct instance *instance)
 	return instance->due_count || lanes_have_work(instance) || fence_is_due(instance);
 }
 
-/* Before this thread runs a callback, which may take long, a sleeping one takes over. */
+/*
+ * Call before running a callback, which may take long: wakes another thread to take over the
+ * polling or the remaining work.
+ */
 static void hand_over(struct instance *instance, bool more_work)
 {
 	if ((more_work || !instance->polling) && !ibal__dispatch_wake_follower(instance) &&
@@ -79,18 +90,18 @@ static void hand_over(struct instance *instance, bool more_work)
 }
 
 /*
- * Timers. A deadline must not beat an answer that has already arrived, so expired timers wait for
- * waves of work. A wave polls every descriptor, and then runs the tasks that are due. The timers
- * fire when a wave finds nothing to do.
+ * Timers. A timeout must not fire ahead of a reply that has already arrived, so expired timers
+ * first wait for rounds of other work. A round polls every descriptor, and then runs the tasks that
+ * are due. The timers fire when a round finds nothing to do.
  */
 
-static size_t polls_per_wave(const struct instance *instance)
+static size_t polls_per_round(const struct instance *instance)
 {
-	/* epoll takes ready descriptors in turn. The poller has two of its own. */
+	/* epoll reports ready descriptors round-robin. The poller adds two of its own. */
 	return (instance->watches.count + 2) / EVENTS_PER_POLL + 1;
 }
 
-/* Whether some timers have expired, so that a poll that begins now counts for them. */
+/* Returns whether any timer has expired. If so, a poll that begins now is part of their round. */
 static bool begin_expiry(struct instance *instance)
 {
 	const struct heap_node *first = instance->timers.top;
@@ -103,7 +114,7 @@ static bool begin_expiry(struct instance *instance)
 	if (!first || first->key > now)
 		return false;
 	instance->expiry.cutoff = now;
-	instance->expiry.polls = polls_per_wave(instance);
+	instance->expiry.polls = polls_per_round(instance);
 	return true;
 }
 
@@ -115,9 +126,9 @@ static void continue_expiry(struct instance *instance, bool polled_all)
 	expiry->wait_until = 0;
 	if ((expiry->tasks && instance->due_count) || (!polled_all && --expiry->polls))
 		return;
-	expiry->polls = polls_per_wave(instance);
+	expiry->polls = polls_per_round(instance);
 	expiry->tasks = instance->due_count;
-	if (instance->due_count && expiry->waves++ < EXPIRY_WAVES)
+	if (instance->due_count && expiry->rounds++ < EXPIRY_ROUNDS)
 		return;
 	if (!instance->due_count && instance->tasks_running && clock_now() < limit) {
 		expiry->wait_until = limit;
@@ -136,7 +147,7 @@ static int poll_once(struct instance *instance, int timeout_ms)
 	if (!timeout_ms && !instance->watches.count)
 		return 0;
 	if (timeout_ms) {
-		/* These may have been put off. */
+		/* Updates of these may have been deferred: see poller_can_wait(). */
 		ibal__dispatch_set_alarm(instance);
 		ibal__poller_set_flag(&instance->poller, false);
 	}
@@ -169,7 +180,7 @@ static bool lead(struct instance *instance, int timeout_ms)
 
 /* Tasks. */
 
-/* Runs the tasks that are due now, and none that they make due. */
+/* Runs the tasks that are due now, but not the tasks that those schedule. */
 static int run_due_tasks(struct instance *instance, int most, uint64_t until)
 {
 	int done = 0, count = (int)min_size(instance->due_count, (size_t)most);
@@ -187,18 +198,19 @@ static int run_due_tasks(struct instance *instance, int most, uint64_t until)
 
 static int run_tasks(struct instance *instance)
 {
-	/* Only while teardown gets somewhere, since what it waits for may be a task. */
-	bool held_back = is_overloaded(instance) && !instance->arrears.stalled;
+	/* Postpone tasks only while teardown makes progress, since it may be waiting for a task. */
+	bool postponed = is_overloaded(instance) && !instance->backlog.stalled;
 	uint64_t until;
 	int done;
 
-	if (!instance->due_count || held_back)
+	if (!instance->due_count || postponed)
 		return 0;
 	until = clock_now() + SLICE_NS;
 	done = run_due_tasks(instance, TASKS_PER_PASS, until);
 	/*
-	 * A descriptor's task often leaves a CQ's, which a further pass would reach three system
-	 * calls later. What comes due after that waits for the next pass, behind a fresh poll.
+	 * A descriptor's task often schedules a CQ's task, so run a second batch: leaving it to the
+	 * next pass would cost three system calls. Tasks scheduled after that wait for the next
+	 * pass and its poll.
 	 */
 	return done + run_due_tasks(instance, TASKS_PER_PASS - done, until);
 }
@@ -223,7 +235,7 @@ static void space_fences(struct fencing *fencing, uint64_t began)
 		fencing->not_before = fencing->paid_until - FENCE_BURST_NS;
 }
 
-/* A batch that has had no barrier waits for the next, even if on_log throws. */
+/* If the barrier failed, puts the batch back to wait for the next one, even if on_log throws. */
 static void end_batch(struct fencing *const *fencing)
 {
 	list_splice(&(*fencing)->waiting, &(*fencing)->batch);
@@ -233,14 +245,14 @@ static void report_refusal(struct instance *instance, int err)
 {
 	UNLOCKED(instance);
 
-	/* No object of the batch can move meanwhile, so the root is whole. */
+	/* No object of the batch can advance meanwhile, so the root object stays valid. */
 	ibal_log(
 		object_state(instance->root), IBAL_LOG_ERROR,
 		"teardown is held up because membarrier() fails, and so do its substitutes: %s (allow it, or open with counted_pins)",
 		ibal__strerror(err));
 }
 
-/* One barrier serves all the objects that were marked before it began, and no later one. */
+/* One barrier covers the objects that were marked closing before it began, but no later ones. */
 static void fence(struct instance *instance)
 {
 	struct fencing *fencing ON_EXIT(end_batch) = &instance->fencing;
@@ -301,7 +313,7 @@ static void do_slow_work(struct instance *instance, unsigned lane, uint64_t now)
 	ibal__tasks_run_one(&lanes->queues[lane]);
 }
 
-/* The lane whose turn it is, or LANES if none can work. */
+/* Picks the next lane round-robin. Returns LANES if none has work that may run. */
 static unsigned choose_lane(struct instance *instance)
 {
 	struct lanes *lanes = &instance->lanes;
@@ -315,7 +327,7 @@ static unsigned choose_lane(struct instance *instance)
 	return lanes->turn;
 }
 
-/* A lane keeps its turn until it is empty, or has used up a pass. */
+/* Stays with one lane until it is empty, or until it has used up the budget of a pass. */
 static int work_in_lanes(struct instance *instance)
 {
 	unsigned lane = choose_lane(instance);
@@ -338,28 +350,28 @@ static int work_in_lanes(struct instance *instance)
 			break;
 		}
 	}
-	instance->arrears.stalled = steps == instance->lanes.steps;
+	instance->backlog.stalled = steps == instance->lanes.steps;
 	return done;
 }
 
 /* A whole pass. */
 
-/* Leaves the descriptor telling the truth. */
+/* Makes the poller's descriptor readable if and only if there is work. */
 static void update_poller(struct instance *instance)
 {
 	bool more_work = has_work(instance);
 
 	ibal__dispatch_set_alarm(instance);
-	/* A flag that was raised to wake the leader is for the leader to lower. */
+	/* If the flag was raised to wake the leader, only the leader may lower it. */
 	if (more_work || !instance->polling)
 		ibal__poller_set_flag(&instance->poller, more_work);
 }
 
 int ibal__dispatch_fd(struct instance *instance)
 {
-	if (!instance->fd_is_out)
+	if (!instance->fd_exported)
 		update_poller(instance);
-	instance->fd_is_out = true;
+	instance->fd_exported = true;
 	return instance->poller.fd;
 }
 
@@ -368,11 +380,11 @@ static void end_pass(const struct callback_frame *frame)
 	struct instance *instance = frame->instance;
 
 	ibal__frame_leave(frame);
-	if (lanes_hold_objects(&instance->lanes))
-		instance->arrears.behind = true;
+	if (lanes_have_objects(&instance->lanes))
+		instance->backlog.behind = true;
 	else
-		instance->arrears = (struct arrears){ 0 };
-	if (poller_is_heeded(instance))
+		instance->backlog = (struct backlog){ 0 };
+	if (poller_has_waiter(instance))
 		update_poller(instance);
 	hand_over(instance, has_work(instance));
 	if (--instance->dispatching == 0 && instance->phase == INSTANCE_REAPING)

@@ -1,7 +1,7 @@
 /*
- * The walk of a dump: depth first, and in batches, between which the instance's mutex is free.
- * The walk keeps its place by holding the object that it has reached. That object then stays among
- * its parents' dependents, and so does each object on the path to it.
+ * Walks the object graph for a dump: depth first, in batches, releasing the instance's mutex
+ * between them. To keep its position, the walk raises the "dumps" count of the object that it has
+ * reached. That object then stays in its parents' lists, and so does each object on the path to it.
  */
 #include "al/core/dump.h"
 
@@ -35,20 +35,20 @@ struct dump {
 };
 
 /* A dump hook must see neither half-built nor released state. */
-static bool can_hold(const struct object *object)
+static bool can_retain(const struct object *object)
 {
 	return object->step != STEP_NEW && !object->aborted && object->step != STEP_DEAD;
 }
 
-static struct object *hold(struct object *object)
+static struct object *retain(struct object *object)
 {
-	if (!can_hold(object))
+	if (!can_retain(object))
 		return NULL;
 	object->dumps++;
 	return object;
 }
 
-static void let_go(struct object *object)
+static void release(struct object *object)
 {
 	if (object && --object->dumps == 0 && object->step == STEP_DEPENDENTS)
 		ibal__object_kick(object);
@@ -63,7 +63,7 @@ static bool describe(struct dump_item *item, struct object *object, uint64_t now
 	bool closing = object->step > STEP_LIVE;
 	char reason[ERROR_SIZE / 2];
 
-	item->object = hold(object);
+	item->object = retain(object);
 	item->handle = object->handle;
 	item->kind = object->slot->cls->name;
 	item->state = states[slot_state(object->slot, object->handle)];
@@ -159,7 +159,10 @@ static void step(struct dump *dump)
 		return;
 	if (dump->leaving)
 		next = dump->path[--dump->depth]->link.next;
-	/* Dependents are in order of birth. Leaving out the new ones makes sure that it ends. */
+	/*
+	 * Dependents are in order of creation. Skipping those created since the dump began
+	 * guarantees that the walk ends.
+	 */
 	dump->leaving =
 		next == &reached(dump)->dependents || edge_of(next)->child->born > dump->began;
 	if (dump->leaving)
@@ -175,15 +178,15 @@ static void walk_batch(struct dump *dump)
 	struct object *last = dump->bookmark;
 
 	for (unsigned steps = 0; !dump->ended && !dump->failed; steps++) {
-		if (steps >= STEPS_PER_BATCH && can_hold(reached(dump)))
+		if (steps >= STEPS_PER_BATCH && can_retain(reached(dump)))
 			break;
 		step(dump);
 	}
-	dump->bookmark = hold(reached(dump));
-	let_go(last);
+	dump->bookmark = retain(reached(dump));
+	release(last);
 }
 
-/* Into memory, so that a slow or blocked file holds up no teardown. */
+/* Writes to memory, so that a slow or blocked file cannot delay any teardown. */
 static void write_batch(const struct dump *dump, struct instance *instance)
 {
 	UNLOCKED(instance);
@@ -196,7 +199,7 @@ static void write_batch(const struct dump *dump, struct instance *instance)
 static void release_batch(struct dump *dump)
 {
 	for (size_t i = 0; i < dump->count; i++) {
-		let_go(dump->items[i].object);
+		release(dump->items[i].object);
 		free(dump->items[i].name);
 		free(dump->items[i].waits_for);
 	}
@@ -206,10 +209,10 @@ static void release_batch(struct dump *dump)
 static void end_walk(struct dump *const *dump)
 {
 	release_batch(*dump);
-	let_go((*dump)->bookmark);
+	release((*dump)->bookmark);
 }
 
-/* It leaves the instance. */
+/* Ends with ibal__instance_leave(). */
 static void walk(struct dump *started)
 {
 	struct instance *instance ON_EXIT(instance_leave_at_exit) = started->root->instance;

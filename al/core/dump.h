@@ -1,4 +1,4 @@
-/* A dump goes by batches: dump.c copies the facts, and dump_write.c puts them in words. */
+/* A dump works in batches: dump.c copies each object's data, and dump_write.c formats it. */
 #ifndef AL_CORE_DUMP_H
 #define AL_CORE_DUMP_H
 

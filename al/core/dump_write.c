@@ -4,10 +4,10 @@
 #include "al/core/dump.h"
 #include "complib/text.h"
 
-/* Deeper objects are indented no further, so that the text grows no faster than the graph. */
+/* Deeper objects are indented no further, so that the output stays linear in the graph's size. */
 #define MOST_INDENTS 24U
 
-/* What stands round a field: before the key, between key and value, and round a string. */
+/* The punctuation of a field: before the key, between key and value, and around a string. */
 struct ibal_dumper {
 	FILE *out;
 	enum text_style style;
@@ -69,7 +69,7 @@ static void write_text(FILE *out, const struct dump_item *item)
 
 	fprintf(out, "%*s", 2 * (int)min_u32(item->depth, MOST_INDENTS), "");
 	write_title(&dumper, item);
-	/* The indentation shows a lone parent. */
+	/* With a single parent, the indentation already shows which it is. */
 	if (item->parent_count > 1 || item->owner || item->depth > MOST_INDENTS) {
 		for (unsigned i = 0; i < item->parent_count; i++)
 			fprintf(out, "%s%#" PRIx64, i ? "," : " parents=", item->parents[i]);

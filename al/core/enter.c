@@ -1,4 +1,4 @@
-/* From a handle to its object, with the instance locked and kept in memory. */
+/* Looks up a handle's object. To "enter" an instance is to lock it and keep it from being freed. */
 #include <stdlib.h>
 
 #include "al/core/instance.h"

@@ -1,4 +1,4 @@
-/* The words that the library says: errors, log lines and the names in them. */
+/* Error messages, log lines, and the object names that appear in them. */
 #include "al/core/error.h"
 
 #include <stdarg.h>
@@ -11,25 +11,25 @@
 #define LABEL_SIZE 128
 #define NAME_SIZE 96
 
-struct words {
-	const char *lazy_format; /* if set, the sentence has yet to be made from it */
-	uintmax_t lazy_figures[2];
-	char sentence[ERROR_SIZE];
+struct messages {
+	const char *lazy_format; /* if set, the message has yet to be formatted from it */
+	uintmax_t lazy_args[2];
+	char last_error[ERROR_SIZE];
 	char reason[LABEL_SIZE];
 	char labels[LABELS][LABEL_SIZE];
 	unsigned next_label;
 };
 
-static _Thread_local struct words words;
+static _Thread_local struct messages messages;
 
 const char *ibal_last_error(void)
 {
-	if (words.lazy_format) {
-		snprintf(words.sentence, sizeof(words.sentence), words.lazy_format,
-			 words.lazy_figures[0], words.lazy_figures[1]);
-		words.lazy_format = NULL;
+	if (messages.lazy_format) {
+		snprintf(messages.last_error, sizeof(messages.last_error), messages.lazy_format,
+			 messages.lazy_args[0], messages.lazy_args[1]);
+		messages.lazy_format = NULL;
 	}
-	return words.sentence[0] ? words.sentence : "no call has failed on this thread";
+	return messages.last_error[0] ? messages.last_error : "no call has failed on this thread";
 }
 
 int ibal_set_error(int err, const char *format, ...)
@@ -40,16 +40,16 @@ int ibal_set_error(int err, const char *format, ...)
 	va_start(args, format);
 	vsnprintf(raw, sizeof(raw), format, args);
 	va_end(args);
-	ibal__text_escape(words.sentence, sizeof(words.sentence), raw, TEXT_LINE);
-	words.lazy_format = NULL;
+	ibal__text_escape(messages.last_error, sizeof(messages.last_error), raw, TEXT_LINE);
+	messages.lazy_format = NULL;
 	return err;
 }
 
 void ibal__set_error_lazily(const char *format, uintmax_t first, uintmax_t second)
 {
-	words.lazy_format = format;
-	words.lazy_figures[0] = first;
-	words.lazy_figures[1] = second;
+	messages.lazy_format = format;
+	messages.lazy_args[0] = first;
+	messages.lazy_args[1] = second;
 }
 
 void ibal__set_error_handle(ibal_obj_t handle)
@@ -70,17 +70,17 @@ const char *ibal__strerror(int err)
 {
 	char buffer[LABEL_SIZE / 2];
 
-	snprintf(words.reason, sizeof(words.reason), "%s%s",
+	snprintf(messages.reason, sizeof(messages.reason), "%s%s",
 		 strerror_r(-err, buffer, sizeof(buffer)),
 		 err == -EMFILE ? " (raise the limit with ulimit -n)" : "");
-	return words.reason;
+	return messages.reason;
 }
 
 const char *ibal_obj_name(const void *state)
 {
 	const struct object *object = object_of(state);
 	const char *kind = object->slot->cls->name;
-	char *label = words.labels[words.next_label++ % LABELS];
+	char *label = messages.labels[messages.next_label++ % LABELS];
 	char name[NAME_SIZE];
 
 	if (object->named) {

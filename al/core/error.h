@@ -9,8 +9,8 @@
 #define ERROR_SIZE 512
 
 /*
- * For refusals that a busy program meets all the time: it keeps the format, which must last and
- * takes up to two uintmax_t, and does the work only if someone asks for the sentence.
+ * For errors that are frequent in a busy program: stores the format, and formats the message only
+ * if ibal_last_error() is called. The format must be static, and takes up to two uintmax_t.
  */
 void ibal__set_error_lazily(const char *format, uintmax_t first, uintmax_t second);
 void ibal__set_error_handle(ibal_obj_t handle);
@@ -41,7 +41,7 @@ static inline int ibal__fail_null(const char *call, const char *argument)
 	return -EINVAL;
 }
 
-/* The text of -errno, with advice where there is some. It lasts until the thread's next call. */
+/* strerror() for -errno, plus advice if there is any. Valid until the thread calls this again. */
 const char *ibal__strerror(int err);
 
 #endif

@@ -1,4 +1,4 @@
-/* What a closing object waits for, in words. */
+/* Describes what a closing object is waiting for. */
 #include "al/core/error.h"
 #include "al/core/instance.h"
 #include "al/core/pin.h"
@@ -14,22 +14,26 @@ unsigned ibal__object_pins(const struct object *object)
 	       atomic_load(&object->slot->pins) + pins_of_starting_threads(object);
 }
 
-static bool is_holding(const struct edge *edge)
+static bool is_counted(const struct edge *edge)
 {
-	return edge < edge->child->edges + edge->child->holding;
+	return edge < edge->child->edges + edge->child->counted_edges;
 }
 
-static const struct object *name_dependent(const struct object *object, bool holding, char *text,
-					   size_t size)
+static const struct object *name_dependent(const struct object *object, bool counted_only,
+					   char *text, size_t size)
 {
 	struct object *named = NULL;
 
-	/* A hook mostly waits for a sibling, as an MR does for a QP, so prefer any other. */
+	/*
+	 * A dependent in its teardown hook is usually waiting for a sibling, as an MR does for a
+	 * QP. So prefer to name any other dependent.
+	 */
 	for (const struct list *at = object->dependents.next;
 	     at != &object->dependents && (!named || named->step == STEP_HOOK); at = at->next) {
 		const struct edge *edge = edge_of(at);
 
-		if ((!holding || is_holding(edge)) && (!named || edge->child->step != STEP_HOOK))
+		if ((!counted_only || is_counted(edge)) &&
+		    (!named || edge->child->step != STEP_HOOK))
 			named = edge->child;
 	}
 	if (named)
@@ -80,7 +84,7 @@ const struct object *ibal__object_explain(const struct object *object, char *tex
 				text, size,
 				"membarrier(), which is refused along with its substitutes (use counted_pins)");
 		else
-			/* The dispatcher may be late, but these would hold it all the same. */
+			/* The dispatcher has yet to get to it, but these would block it anyway. */
 			return name_holders(object, text, size);
 		break;
 	case STEP_HOLDERS:

@@ -1,4 +1,4 @@
-/* An instance's index: the few of its children that must be found without a walk of them all. */
+/* An instance's index: a short list of the children that must be found without walking them all. */
 #include "al/core/instance.h"
 
 void ibal__index_add(struct index_entry *entry, void *state)

@@ -11,7 +11,10 @@
 
 const struct ibal_class ibal__instance_class = { .name = "instance" };
 
-/* A pin in place of the table's lock, on which every instance's ibal_progress() would meet. */
+/*
+ * Uses a pin rather than the slot table's lock, on which the ibal_progress() calls of all instances
+ * would contend.
+ */
 static struct object *enter_unshared(ibal_obj_t handle)
 {
 	struct instance *instance;
@@ -60,12 +63,15 @@ void ibal__instance_reap(struct instance *instance)
 	free(instance->root);
 	instance->phase = INSTANCE_GONE;
 	pthread_cond_broadcast(&instance->phase_moved);
-	atomic_fetch_sub(&instance->keep, 1); /* never the last: the caller has entered */
+	atomic_fetch_sub(&instance->keep, 1); /* never the last reference: the caller has one */
 }
 
 static void call_thread_hook(struct instance *instance, unsigned index)
 {
-	/* As part of a pass, so that a child that the hook forks does not go on to dispatch. */
+	/*
+	 * Counts as part of a pass, so that if the hook forks, the child does not start
+	 * dispatching.
+	 */
 	struct callback_frame frame ON_EXIT(ibal__frame_leave) = ibal__frame_enter(instance, true);
 	UNLOCKED(instance);
 
@@ -104,7 +110,7 @@ static int start_threads(struct instance *instance, unsigned count)
 	return err;
 }
 
-/* Returns it entered. */
+/* Returns the instance locked. End with ibal__instance_leave(). */
 static struct instance *allocate(const struct ibal_attr *attr)
 {
 	struct instance *instance =
@@ -185,7 +191,9 @@ int ibal_open(const struct ibal_attr *attr, ibal_t *al)
 	if (!err)
 		err = ibal__object_make(instance, &ibal__instance_class, NULL, 0, &attr->obj,
 					&instance->root);
-	/* They wait for the mutex, and so find the instance either whole or finished. */
+	/*
+	 * The threads first wait for the mutex, so they find the instance either ready or finished.
+	 */
 	if (!err)
 		err = start_threads(instance, attr->threads);
 	if (err) {
@@ -198,7 +206,7 @@ int ibal_open(const struct ibal_attr *attr, ibal_t *al)
 	return err;
 }
 
-/* It leaves the instance. */
+/* Ends with ibal__instance_leave(). */
 static int progress(struct instance *entered, int timeout_ms)
 {
 	struct instance *instance ON_EXIT(instance_leave_at_exit) = entered;
@@ -210,7 +218,7 @@ static int progress(struct instance *entered, int timeout_ms)
 			-EDEADLK,
 			"cannot call ibal_progress from a callback of the same instance: return first (" CALLBACK_LEFT_OPEN
 			")");
-	/* Once the instance has finished, nothing could end a sleep. */
+	/* Do not sleep once the instance has finished: nothing would wake this thread. */
 	while (instance->phase == INSTANCE_OPEN) {
 		done = ibal__dispatch_pass(instance, deadline, 0);
 		if (done || !deadline || clock_now() >= deadline)

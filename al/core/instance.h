@@ -25,12 +25,13 @@ enum instance_phase {
 };
 
 /*
- * Work that can wait behind tasks lies in lanes, which take turns by time. All lanes but the first
- * may make slow native calls. Each class's hooks have a lane to themselves while there
- * are enough, so that quick hooks do not queue behind slow ones.
+ * Work that has lower priority than tasks is kept in queues called lanes, which are served
+ * round-robin in time slices. Work in any lane but the first may make slow native calls. As long as
+ * there are enough lanes, each class's hooks get their own, so that quick hooks do not queue behind
+ * slow ones.
  */
 enum {
-	LANE_READY, /* closing objects to look at */
+	LANE_READY, /* closing objects that may be able to advance */
 	LANE_SLOW_TASKS,
 	LANE_FIRST_HOOKS,
 	LANES = 12
@@ -39,41 +40,50 @@ enum {
 struct lanes {
 	struct list queues[LANES];
 	unsigned turn;
-	uint64_t steps;	       /* that objects have got past */
-	size_t hooks;	       /* objects in the lanes of hooks */
-	size_t slow;	       /* those, and slow tasks */
+	uint64_t steps;	       /* total destroy steps completed, to detect progress */
+	size_t hooks;	       /* objects in the lanes from LANE_FIRST_HOOKS on */
+	size_t slow;	       /* those objects, plus the slow tasks */
 	unsigned slow_running; /* threads that are doing such work */
-	uint64_t stuck_at;     /* when the latest of them will have been at it for too long */
+	uint64_t stuck_at;     /* when the last of them to start will count as blocked */
 };
 
-/* How far the dispatcher's own callbacks have outrun teardown. All is zero while it keeps up. */
-struct arrears {
-	bool behind;	/* the last pass left objects in the lanes */
-	bool stalled;	/* the last turn in the lanes took no object a step further */
-	size_t created; /* by callbacks while behind, less those that count below */
-	size_t owed;	/* destroys that followed such creations, less the objects that have gone */
+/*
+ * How far teardown lags behind the objects that the dispatcher's own callbacks create and destroy.
+ * All zero while it keeps up.
+ */
+struct backlog {
+	bool behind;  /* the last pass left objects in the lanes */
+	bool stalled; /* the last work in the lanes advanced no object */
+	/* objects that callbacks created while behind, less those moved to "owed" */
+	size_t created;
+	/* destroys that followed such creations, less the teardowns finished since */
+	size_t owed;
 };
 
-/* Closing objects whose pins cannot be trusted to show until the next barrier. */
+/* Closing objects that need a barrier before all pins on them are certain to be visible. */
 struct fencing {
 	struct list waiting, batch;
-	uint64_t paid_until; /* when the disturbance of earlier barriers will have averaged out */
+	/* for the rate limit: when the cost of earlier barriers will be paid off */
+	uint64_t paid_until;
 	uint64_t not_before; /* 0 if the next barrier need not wait */
 	bool refused;
 };
 
-/* Timers that have expired, and are waiting for what arrived before them. */
+/* Expired timers, which wait until the events that arrived before them have been handled. */
 struct expiry {
 	uint64_t cutoff; /* the time by which they expired; 0 if there are none */
-	size_t polls;	 /* that this wave still needs, to have seen every descriptor */
-	size_t tasks;	 /* of the last wave, which have yet to start */
-	unsigned waves;
-	uint64_t wait_until; /* for the tasks that other threads are running; else 0 */
+	size_t polls;	 /* polls that this round still needs, to have seen every descriptor */
+	size_t tasks;	 /* tasks of the last round that have yet to start */
+	unsigned rounds;
+	uint64_t wait_until; /* time limit for the tasks that other threads are running; else 0 */
 };
 
 struct instance {
 	pthread_mutex_t mutex;
-	/* Of this memory: one until it is gone, and one for each call inside. */
+	/*
+	 * Reference count of this struct: one until INSTANCE_GONE, and one for each call in
+	 * progress.
+	 */
 	_Atomic size_t keep;
 	enum instance_phase phase;
 	struct object *root;
@@ -95,12 +105,12 @@ struct instance {
 	struct expiry expiry;
 	struct fencing fencing;
 	struct lanes lanes;
-	struct arrears arrears;
+	struct backlog backlog;
 
 	struct poller poller;
 	struct hash watches; /* tasks, by the number of their watch */
 	uint64_t last_watch;
-	bool fd_is_out;	       /* the host has asked for the poller's descriptor */
+	bool fd_exported;      /* the application has called ibal_fd() */
 	bool polling;	       /* the leader is in the poller */
 	unsigned dispatching;  /* threads inside a pass, asleep or not */
 	struct list followers; /* threads that sleep until there is work */
@@ -129,14 +139,17 @@ static inline void instance_relock(struct instance *const *instance)
 	instance_lock(*instance);
 }
 
-/* Drops the mutex until the end of the scope, however a callback ends it. */
+/* Drops the mutex until the end of the scope, even if an exception ends it. */
 #define UNLOCKED(of) \
 	struct instance *const unlocked ON_EXIT(instance_relock) = (instance_unlock(of), of)
 
-/* If not, the flag and the alarm can wait until a leader is about to sleep. */
-static inline bool poller_is_heeded(const struct instance *instance)
+/*
+ * Whether any thread may be waiting on the poller's descriptor. If not, updates of the flag and the
+ * alarm can be deferred until a leader is about to sleep.
+ */
+static inline bool poller_has_waiter(const struct instance *instance)
 {
-	return instance->polling || instance->fd_is_out;
+	return instance->polling || instance->fd_exported;
 }
 
 /* Each call of on_thread_start counts as a pin on the instance, from the open until it returns. */
@@ -148,8 +161,8 @@ static inline unsigned pins_of_starting_threads(const struct object *object)
 /* enter.c */
 
 /*
- * The object of any handle, in any state, with its instance locked and kept in memory; or NULL.
- * End with ibal__instance_leave().
+ * Returns the handle's object, in any state, with its instance locked and referenced; or NULL. End
+ * with ibal__instance_leave().
  */
 struct object *ibal__object_enter(ibal_obj_t handle);
 /* The same in two steps. During the first, the caller keeps the slot from being freed. */
@@ -174,12 +187,14 @@ void ibal__instance_reap(struct instance *instance);
 /* dispatch.c: the mutex is held. */
 
 /*
- * Does a bounded amount of work; with none at hand, it first waits for some, until the deadline at
- * most (0: not at all) or until the awaited object (if not 0) has gone. Returns the pieces done, or
- * -EINTR if a signal came and there were none.
+ * Does a bounded amount of work. If there is none, it first waits for some, until the deadline (0:
+ * no wait) or until the awaited object (if not 0) is gone. Returns the number of work items done,
+ * or -EINTR if a signal arrived and there were none.
  */
 int ibal__dispatch_pass(struct instance *instance, uint64_t deadline, ibal_obj_t awaited);
-/* The descriptor for a host, which from now on shows whether there is work. */
+/*
+ * Returns the descriptor for ibal_fd(), and from now on keeps it readable whenever there is work.
+ */
 int ibal__dispatch_fd(struct instance *instance);
 
 /* wake.c: the mutex is held. */
@@ -193,18 +208,20 @@ static inline bool slow_work_is_at_its_limit(const struct instance *instance)
 
 /* Queues a closing object that is on no queue, in the lane for its step. */
 void ibal__object_enqueue(struct object *object);
-/* Has a closing object looked at again, unless that will happen anyway. */
+/* Queues a closing object to be rechecked, unless it is queued or being advanced already. */
 void ibal__object_kick(struct object *object);
 /* After queueing work. */
 void ibal__dispatch_wake(struct instance *instance);
-/* Returns false if no thread was following. */
+/* Returns false if no follower was asleep. */
 bool ibal__dispatch_wake_follower(struct instance *instance);
 /* Wakes the threads that wait for an object, which has gone. */
 void ibal__dispatch_wake_waiters(const struct object *object);
 void ibal__dispatch_set_alarm(struct instance *instance);
 /* After changing the timers. */
 void ibal__dispatch_retime(struct instance *instance);
-/* Sleeps until the deadline, until awaited (if not 0) has gone, or as a follower until work comes.
+/*
+ * Sleeps until the deadline, or until awaited (if not 0) is gone, or if "follows" is set, until
+ * there is work.
  */
 void ibal__instance_sleep(struct instance *instance, uint64_t deadline, ibal_obj_t awaited,
 			  bool follows);

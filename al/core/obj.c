@@ -81,18 +81,18 @@ static struct object *allocate(const struct ibal_class *cls, uint8_t edge_count,
 	return object;
 }
 
-/* Linked while still new, so that its parents stay whole until the commit or the abort. */
+/* Links the object before it is live, so that its parents stay valid until the commit or abort. */
 static void link_edges(struct object *object, const struct family *family)
 {
 	object->owned = family->owned;
-	object->holding = (uint8_t)(family->count - family->owned);
+	object->counted_edges = (uint8_t)(family->count - family->owned);
 	for (unsigned i = 0; i < family->count; i++) {
 		struct edge *edge = &object->edges[i];
 
 		edge->parent = family->parents[i];
 		edge->child = object;
 		list_append(&edge->parent->dependents, &edge->link);
-		edge->parent->made += i < object->holding;
+		edge->parent->made += i < object->counted_edges;
 	}
 }
 
@@ -126,7 +126,7 @@ int ibal__object_make(struct instance *instance, const struct ibal_class *cls,
 	object->born = clock_now();
 	link_edges(object, &family);
 	instance->counters.created++;
-	instance->arrears.created += instance->arrears.behind && ibal__called_from(instance);
+	instance->backlog.created += instance->backlog.behind && ibal__called_from(instance);
 	USDT_STATE(new, object);
 	*made = object;
 	return 0;
@@ -141,7 +141,7 @@ void ibal__object_publish(struct object *object, ibal_obj_t *handle)
 	ibal__tasks_start(object);
 }
 
-/* On success the new object's instance is still entered. */
+/* On success the caller must call ibal__instance_leave() on the new object's instance. */
 static int enter_and_make(const struct ibal_class *cls, const ibal_obj_t *parents, unsigned count,
 			  const struct ibal_obj_attr *attr, struct object **object)
 {

@@ -12,12 +12,14 @@
 #include "complib/list.h"
 #include "complib/usdt.h"
 
-/* Finer than the slot's state: what the object waits for. */
+/*
+ * A finer division of the slot's state. Each comment says what the object waits for in that step.
+ */
 enum step {
 	STEP_NEW,	 /* its creator */
 	STEP_LIVE,	 /* ibal_destroy() */
 	STEP_PINS,	 /* closing: pins; then the closing hook and on_closing */
-	STEP_HOLDERS,	 /* closing: references, and what was made from it */
+	STEP_HOLDERS,	 /* closing: references, and the objects made from it */
 	STEP_TASKS,	 /* teardown: tasks that are still running */
 	STEP_HOOK,	 /* teardown: its teardown hook */
 	STEP_DEPENDENTS, /* teardown: the on_destroyed of every dependent */
@@ -26,7 +28,7 @@ enum step {
 
 #define ALL_HOOKS 2
 
-/* The calls that a closing object gets once each, in their order. */
+/* The callbacks that a closing object gets exactly once, in order. */
 enum once {
 	ONCE_CLOSING_HOOK,
 	ONCE_ON_CLOSING,
@@ -39,7 +41,7 @@ struct edge {
 	struct object *parent, *child;
 };
 
-/* Why, and until when, a teardown hook is put off. */
+/* Why a teardown hook is to be called again, and when. */
 struct retry {
 	struct task timer;
 	const char *what;
@@ -61,14 +63,15 @@ struct object {
 	struct list dependents;
 	struct list tasks;
 	struct list queue; /* in one of the instance's queues */
-	uint32_t made;	   /* dependents that still need it whole */
+	uint32_t made;	   /* dependents made from it that still block its teardown */
 	uint16_t dumps;	   /* dumps that are reading it */
 	uint16_t running;  /* tasks that are off the queue and not finished */
 	uint8_t step;	   /* enum step */
 	uint8_t edge_count;
-	uint8_t holding;    /* of the edges, how many count in their parent's "made" */
-	uint8_t calls_made; /* of the four that come once each, in enum once */
-	bool seen_pinned;   /* it may be in a thread's record, so each look must read them */
+	uint8_t counted_edges; /* how many of the edges are counted in their parent's "made" */
+	uint8_t calls_made;    /* the next enum once to call */
+	/* a thread's record may have a pin on it, so each check must read the records */
+	bool seen_pinned;
 	bool named, owned, aborted;
 	bool doomed;  /* still new, and a parent is closing or doomed */
 	bool busy;    /* a thread is taking it through its steps */
@@ -95,7 +98,7 @@ static inline const char *object_name(const struct object *object)
 	return (const char *)(object->edges + object->edge_count);
 }
 
-/* The probe for an object's entry into a destroy state. */
+/* Fires the USDT probe for an object's entry into a destroy state. */
 #define USDT_STATE(state, object)                                \
 	USDT(state, (object)->handle, (object)->slot->cls->name, \
 	     (object)->named ? object_name(object) : "")
@@ -129,8 +132,9 @@ void ibal__object_publish(struct object *object, ibal_obj_t *handle);
 /* Marks a live object and its dependents as closing. */
 void ibal__object_close(struct object *object);
 /*
- * Takes a closing object as far as it can go, perhaps to its end. It drops the mutex for a time.
- * It calls so many closing or teardown hooks at most, and before another puts it into a lane.
+ * Advances a closing object as far as possible, and frees it if it finishes. Drops the mutex
+ * meanwhile. Calls at most "hooks" closing or teardown hooks; if another is needed, it queues the
+ * object in a lane instead.
  */
 void ibal__object_advance(struct object *object, unsigned hooks);
 
@@ -139,8 +143,8 @@ void ibal__object_advance(struct object *object, unsigned hooks);
 /* How many threads have it pinned. */
 unsigned ibal__object_pins(const struct object *object);
 /*
- * Completes "waits for ..." for an object that is not live. If that is a dependent, it is
- * returned.
+ * Writes the end of the sentence "... waits for" for an object that is not live. If the object
+ * waits for a dependent, returns that dependent.
  */
 const struct object *ibal__object_explain(const struct object *object, char *text, size_t size);
 

@@ -27,7 +27,10 @@ static void after_fork(void)
 	pthread_mutex_unlock(&process_lock);
 }
 
-/* The fork came from a callback, so the child may return into a pass. That pass must just end. */
+/*
+ * fork() was called from a callback, so the child may return into a dispatcher pass. Make that pass
+ * end without doing anything.
+ */
 static void disown(struct instance *instance)
 {
 	instance->phase = INSTANCE_INHERITED;
@@ -47,7 +50,10 @@ static void after_fork_in_child(void)
 	ibal__frames_forget();
 }
 
-/* Not at the first open: a fork that is under way by then would copy a lock that the open holds. */
+/*
+ * Register at load time, not at the first open: a fork already in progress by then would miss the
+ * handlers, and copy a lock that the open holds.
+ */
 __attribute__((constructor(101))) static void on_load(void)
 {
 	fork_error = -pthread_atfork(before_fork, after_fork, after_fork_in_child);
@@ -76,8 +82,8 @@ void ibal__process_leave(void)
 }
 
 /*
- * After dlclose(), a thread's exit must not call into the unmapped library. With an instance still
- * open this can only be exit(), where other threads may yet need the key.
+ * After dlclose(), a thread's exit must not call into the unmapped library. If an instance is still
+ * open, the process must be in exit(), and other threads may still need the key.
  */
 __attribute__((destructor)) static void on_unload(void)
 {

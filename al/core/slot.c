@@ -56,7 +56,10 @@ bool ibal__slot_outlived(ibal_obj_t handle)
 	return generation < word >> 36 || (generation == word >> 36 && !word_state(word, handle));
 }
 
-/* No handle of this slot has such low bits, and nor has the complement of one. */
+/*
+ * A value that matches no gate_key() of this slot: neither its handles nor their complements have
+ * these low bits.
+ */
 static uint64_t closed_gate(uint32_t index)
 {
 	return index ^ 1;
@@ -87,7 +90,7 @@ static int make_slot(void)
 	return 0;
 }
 
-/* A free slot's word keeps the generation that was issued last. */
+/* A free slot's word keeps the last generation that was issued. */
 int ibal__slot_take(struct instance *instance, struct slot **slot, ibal_obj_t *handle)
 {
 	int err;

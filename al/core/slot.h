@@ -34,7 +34,9 @@ enum slot_state {
 
 #define SLOT_STATE_MASK 7U
 
-/* Who pays for the fence between recording a pin and looking at the gate. Fixed for an instance. */
+/*
+ * Which side pays for the fence between recording a pin and reading the gate. Fixed per instance.
+ */
 enum pin_mode {
 	PIN_ASYMMETRIC, /* the dispatcher, with membarrier() */
 	PIN_FENCED,	/* the thread that pins */
@@ -45,13 +47,15 @@ struct instance;
 
 struct slot {
 	_Alignas(CACHE_LINE) _Atomic uint64_t word;
-	/* A pin tests this in one comparison. It opens after the word is live, and closes before.
+	/*
+	 * A pin tests this in one comparison. It opens after "word" becomes live, and closes before
+	 * "word" stops being live.
 	 */
 	_Atomic uint64_t gate;
 	/* Counted pins. A stale handle can raise it for a moment, so it is never reset. */
 	_Atomic uint32_t pins;
 	uint32_t index;
-	/* These hold still under a pin, a reference or the instance's mutex. */
+	/* These do not change while the reader has a pin, a reference or the instance's mutex. */
 	void *state;
 	void *context;
 	const struct ibal_class *cls;
@@ -70,7 +74,7 @@ static ALWAYS_INLINE struct slot *slot_of(ibal_obj_t handle)
 	return likely(chunk) ? &chunk[handle % SLOT_CHUNK_SIZE] : NULL;
 }
 
-/* The complement of a handle is a handle of another slot, so one key never passes for the other. */
+/* A handle's complement belongs to another slot, so a key of one mode never matches the other. */
 static ALWAYS_INLINE uint64_t gate_key(ibal_obj_t handle, enum pin_mode mode)
 {
 	return mode == PIN_FENCED ? ~handle : handle;
@@ -95,7 +99,7 @@ static ALWAYS_INLINE bool slot_is_live(const struct slot *slot, ibal_obj_t handl
 	return word_is_live(atomic_load(&slot->word), handle);
 }
 
-/* The same, and quicker for most. */
+/* The same, but faster for a live object with asymmetric pins. */
 static ALWAYS_INLINE bool slot_is_open(const struct slot *slot, ibal_obj_t handle)
 {
 	return likely(load_relaxed(&slot->gate) == gate_key(handle, PIN_ASYMMETRIC)) ||
@@ -158,7 +162,7 @@ ibal_obj_t ibal__slot_closing_handle(const struct slot *slot);
 /* Whether the handle was issued, and its object has gone. */
 bool ibal__slot_outlived(ibal_obj_t handle);
 
-/* The rest changes a slot's life. The caller holds the mutex of its instance. */
+/* The functions below change a slot's state. The caller holds the mutex of its instance. */
 
 /* A slot in the state SLOT_NEW; -ENOMEM, or -ENOSPC at the limit. */
 int ibal__slot_take(struct instance *instance, struct slot **slot, ibal_obj_t *handle);
@@ -177,7 +181,7 @@ void ibal__slots_unlock(void);
 void ibal__slots_forget(void);
 
 #ifdef IBAL_TEST_HOOKS
-/* Ages the slot that will be taken next, so that a test can see its generation run out. */
+/* Sets the generation of the next slot to be taken, so that a test can exhaust it. */
 void ibal__slot_age_next(uint32_t generation);
 #endif
 

@@ -14,7 +14,7 @@ static bool allowed(const struct task *task)
 	return object->step <= STEP_LIVE;
 }
 
-/* Whether the task may still be asked to run. If so, its object knows of it from here on. */
+/* Returns whether the task may still be scheduled. If so, adds it to its object's list. */
 static bool enlist(struct task *task)
 {
 	if (!allowed(task))
@@ -57,7 +57,7 @@ void ibal__task_set_timer(struct task *task, int delay_ms)
 	struct instance *instance = task->object->instance;
 
 	ibal__heap_remove(&instance->timers, &task->timer);
-	/* An expiry that has not been acted on belongs to the timer that this one replaces. */
+	/* Cancel any expiry of the old timer that the task has not yet seen. */
 	atomic_fetch_and(&task->reasons, ~(unsigned)IBAL_TASK_TIMER);
 	if (delay_ms >= 0)
 		ibal__heap_add(&instance->timers, &task->timer, clock_after(delay_ms));
@@ -149,7 +149,7 @@ struct run {
 	bool pinned;
 };
 
-/* A run that throws counts as one that has returned. */
+/* Also runs if the task throws, which is treated as a normal return. */
 static void end_run(const struct run *run)
 {
 	struct task *task = run->task;
@@ -193,7 +193,7 @@ static void run_task(struct task *task, unsigned reasons)
 void ibal__tasks_run_one(const struct list *queue)
 {
 	struct task *task = container_of(queue->next, struct task, queue);
-	/* Take the reasons before the run, so that one raised during it brings another. */
+	/* Clear the reasons before the run, so that one raised during the run causes another. */
 	unsigned reasons = atomic_exchange(&task->reasons, 0);
 
 	dequeue(task);
@@ -243,7 +243,10 @@ void ibal_task_defer(struct ibal_task *task)
 	struct task *self = (struct task *)task;
 	struct instance *instance = self->object->instance;
 
-	/* A write even if the bit is set, so that the coming run sees what the caller has done. */
+	/*
+	 * Do the atomic write even if the bit is set, so that the pending run sees the caller's
+	 * stores.
+	 */
 	if (atomic_fetch_or(&self->reasons, IBAL_TASK_DEFERRED) & IBAL_TASK_DEFERRED)
 		return;
 	instance_lock(instance);

@@ -26,7 +26,10 @@ struct __attribute__((may_alias)) task {
 	struct list link;  /* among its object's tasks, from its first use */
 	struct list queue; /* among those that are due */
 	struct heap_node timer;
-	/* An event names a watch by its number, and never a task, which might be gone by then. */
+	/*
+	 * An epoll event carries the watch's number, not a pointer to the task, which might be
+	 * freed by then.
+	 */
 	struct hash_node watch;
 };
 

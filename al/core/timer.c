@@ -1,4 +1,4 @@
-/* A timer is a small object that depends on the one that it calls back for. */
+/* A timer is a small object of its own, and a dependent of the object that its callback gets. */
 #include "al/core/error.h"
 #include "al/core/object.h"
 #include "complib/util.h"
@@ -18,7 +18,7 @@ struct call {
 	int next_ms;
 };
 
-/* A callback that throws has asked for no further call. */
+/* If the callback throws, next_ms is still -1, so the timer ends. */
 static void end_call(const struct call *call)
 {
 	if (call->next_ms < 0)
@@ -41,7 +41,7 @@ static void expire(void *arg, unsigned reasons)
 	struct timer *timer = arg;
 
 	(void)reasons;
-	/* A closing object has stopped this task. One that awaits its commit needs another try. */
+	/* This fails only before the object's commit, so try again. (Closing stops this task.) */
 	if (ibal_callback_begin(timer->obj))
 		call_user(timer);
 	else

@@ -58,7 +58,7 @@ static int check(struct object *object, const struct ibal_class *cls)
 	return 0;
 }
 
-/* It leaves the object's instance. */
+/* Ends with ibal__instance_leave() on the object's instance. */
 static int close_and_await(struct object *object, const struct ibal_class *cls, int timeout_ms)
 {
 	struct instance *instance ON_EXIT(instance_leave_at_exit) = object->instance;

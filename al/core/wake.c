@@ -1,19 +1,24 @@
-/* Telling the dispatcher that there is work, and the sleep of the threads that wait for it. */
+/* How dispatcher threads and waiters sleep, and how they are woken. */
 #include "al/core/instance.h"
 #include "complib/clock.h"
 
-/* It is linked only while its thread sleeps, when no callback can unwind that stack. */
+/*
+ * Lives on the sleeping thread's stack. That is safe because it is linked only during the sleep,
+ * when no callback can unwind the stack.
+ */
 struct sleeper {
 	pthread_cond_t woken;
 	struct list link;      /* among the followers */
 	struct hash_node node; /* among the waiters */
 };
 
-/* The poller's system calls can wait for the end of this thread's pass, and often prove needless.
+/*
+ * Whether updates of the poller can be deferred, at most to the end of this thread's pass. By then
+ * their system calls are often unnecessary.
  */
 static bool poller_can_wait(const struct instance *instance)
 {
-	return !poller_is_heeded(instance) || (!instance->polling && ibal__in_pass_of(instance));
+	return !poller_has_waiter(instance) || (!instance->polling && ibal__in_pass_of(instance));
 }
 
 static uint64_t next_alarm(const struct instance *instance)
@@ -130,7 +135,9 @@ void ibal__object_enqueue(struct object *object)
 
 void ibal__object_kick(struct object *object)
 {
-	/* A busy object's thread looks again, under the mutex, before it leaves the object. */
+	/*
+	 * If it is busy, the thread that is advancing it rechecks under the mutex before it stops.
+	 */
 	if (object->step > STEP_LIVE && object->step != STEP_DEAD && !object->busy &&
 	    !list_linked(&object->queue))
 		ibal__object_enqueue(object);
