@@ -67,8 +67,8 @@ static void check_account(const struct protocol *p)
 	require_le(p->out.written - p->out.freed, p->window);
 	require_le(p->out.messages - p->out.acked, WIRE_DATA_CREDITS);
 	require_le(protocol_open_offers(p), WIRE_MAX_OFFERS);
-	require(p->in.told <= p->in.consumed && p->in.consumed <= p->in.arrived);
-	require_le(p->in.arrived - p->in.told, p->window);
+	require(p->in.credited <= p->in.consumed && p->in.consumed <= p->in.arrived);
+	require_le(p->in.arrived - p->in.credited, p->window);
 	require_le(p->in.offers.made - p->in.offers.answered, WIRE_MAX_OFFERS);
 	for (size_t i = 0; i < WIRE_MAX_OFFERS; i++) {
 		require_le(p->out.offers.ring[i].taken, p->out.offers.ring[i].length);

@@ -58,12 +58,12 @@ a_counted_pin_that_does_not_look_again_is_caught() {
 }
 
 a_timer_that_does_not_wait_for_arrivals_is_caught() {
-	mutate al/core/dispatch.c '#define EXPIRY_WAVES 4' '#define EXPIRY_WAVES 0'
+	mutate al/core/dispatch.c '#define EXPIRY_ROUNDS 4' '#define EXPIRY_ROUNDS 0'
 	test_fails unit an_expired_timer_waits_for_all_that_has_arrived
 }
 
-a_pass_with_no_limit_on_arrears_or_time_is_caught() {
-	mutate al/core/dispatch.c '|| held_back' ''
+a_pass_with_no_limit_on_backlog_or_time_is_caught() {
+	mutate al/core/dispatch.c '|| postponed' ''
 	mutate al/core/dispatch.c '|| now >= until' ''
 	test_fails unit teardown_keeps_up_with_tasks_that_create_and_destroy
 	test_fails unit a_busy_task_runs_between_any_two_slow_calls
