@@ -27,15 +27,15 @@ struct address_request {
 int address_resolve(const struct address_request *request, struct addrinfo **found);
 
 /*
- * Moves *found to the name's next address, and returns true, if listening on this one failed with
- * err. A port that is in use is final: clients would reach its owner first.
+ * If listening on *found failed with err, moves to the name's next address and returns true. It
+ * does not do so after -EADDRINUSE, because clients would reach that port's owner first.
  */
 bool address_try_next_listener(int err, const struct addrinfo **found);
 
 /* The IP port of an IPv4 or IPv6 address. */
 uint16_t address_port(const struct sockaddr *address);
 
-/* As address_resolve() takes it: 192.0.2.1:7471 or [2001:db8::1]:7471. */
+/* In the form that address_resolve() takes: 192.0.2.1:7471 or [2001:db8::1]:7471. */
 void address_format(const struct sockaddr_storage *address, char text[ADDRESS_TEXT]);
 /* For people and scripts: "192.0.2.1 port 7471". */
 void address_describe(const struct sockaddr_storage *address, char text[ADDRESS_TEXT]);

@@ -32,7 +32,7 @@ void note(const char *format, ...)
 	va_end(args);
 }
 
-/* No stream is closed in order, so the peer also learns that the transfer was cut. */
+/* Exits without an orderly close of the stream, so the peer also sees that the transfer failed. */
 void die(const char *format, ...)
 {
 	va_list args;
@@ -115,7 +115,7 @@ static void on_device_event(ibal_obj_t dev, const struct ibal_event *event, void
 	const struct endpoint *endpoint = context;
 
 	(void)dev;
-	/* A stream reports it by itself. */
+	/* Once there is a stream, its own event reports the loss. */
 	if (event->type == IBAL_EVENT_DEVICE_LOST && !endpoint->stream.obj)
 		die("the device has been removed");
 }

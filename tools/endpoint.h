@@ -14,8 +14,8 @@ struct endpoint {
 	bool verbose;
 	struct ibal_stream_attr attr;
 	/*
-	 * Optional private data, which agrees on an extension. The connecting end sends the offer,
-	 * and a listener that gets it sends the consent.
+	 * Optional private data, to negotiate an extension. The connecting end sends "offer", and a
+	 * listener that receives it replies with "consent".
 	 */
 	const char *offer, *consent;
 
@@ -24,7 +24,7 @@ struct endpoint {
 	ibal_stream_t stream;
 	char device_name[IBAL_DEV_NAME_MAX];
 	bool connected, ended;
-	bool agreed; /* on the extension */
+	bool agreed; /* both ends support the extension */
 	int status;  /* once it has ended */
 	char why[512];
 };
@@ -33,7 +33,7 @@ struct endpoint {
 void note(const char *format, ...) IBAL_PRINTF(1, 2);
 _Noreturn void die(const char *format, ...) IBAL_PRINTF(1, 2);
 _Noreturn void misuse(const char *format, ...) IBAL_PRINTF(1, 2);
-/* Dies with the library's sentence if a call has failed. */
+/* Exits with ibal_last_error() if a call has failed. */
 void must(int result);
 
 /* A decimal number, which may end in K, M or G (powers of 1,024). */

@@ -1,6 +1,7 @@
 /*
- * The records of an SRQ. Its buffers come back in any order, so the records come from a free list,
- * and the device's wr_id has the record's index. Records never move. There is no lock here.
+ * The request records of an SRQ. Its buffers complete in any order, so the records come from a free
+ * list, and the device's wr_id contains the record's index. Records never move in memory. The
+ * caller does the locking.
  */
 #ifndef AL_REQUEST_FREE_LIST_H
 #define AL_REQUEST_FREE_LIST_H
@@ -14,8 +15,8 @@
 struct shared_record {
 	struct ibv_wc record;
 	uint64_t addr;	  /* of the first SGE, if the queue is traced */
-	struct list link; /* it is always on one list, of the free list's user or the one below */
-	/* The device's, or 0 if the device does not have the buffer. */
+	struct list link; /* always on a list: free_list.free, or one of the SRQ's own */
+	/* The wr_id given to the device, or 0 if the device does not have the buffer. */
 	_Atomic uint64_t wr_id;
 	uint64_t seq;
 	uint32_t index;
@@ -36,7 +37,10 @@ static inline struct shared_record *shared_record_at(const struct list *link)
 	return container_of(link, struct shared_record, link);
 }
 
-/* A free record may have the result of its last request, which a success does not overwrite. */
+/*
+ * Resets the fields that a successful completion does not overwrite, since they may still have the
+ * result of the record's previous request.
+ */
 static ALWAYS_INLINE struct ibv_wc *shared_record_begin(struct shared_record *record)
 {
 	record->key_count = 0;
@@ -46,7 +50,7 @@ static ALWAYS_INLINE struct ibv_wc *shared_record_begin(struct shared_record *re
 	return &record->record;
 }
 
-/* Gives the record its number, and returns the wr_id under which free_list_find() finds it. */
+/* Sets the record's sequence number, and returns the wr_id by which free_list_find() finds it. */
 static ALWAYS_INLINE uint64_t shared_record_issue(struct shared_record *record, uint64_t seq)
 {
 	const uint64_t wr_id =
@@ -57,7 +61,7 @@ static ALWAYS_INLINE uint64_t shared_record_issue(struct shared_record *record, 
 	return wr_id;
 }
 
-/* The record that a completion is for, or NULL if the completion is doubled or late. */
+/* The record that a completion refers to, or NULL if the completion is a duplicate or stale. */
 static ALWAYS_INLINE struct shared_record *free_list_find(const struct free_list *list,
 							  uint64_t wr_id)
 {

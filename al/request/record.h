@@ -14,7 +14,7 @@
 
 #include "complib/util.h"
 
-/* The most results that one callback gets. */
+/* The most completions that one callback gets. */
 #define BATCH 16
 
 /*
@@ -30,18 +30,21 @@
 enum wr_id_kind {
 	WR_ID_SEND,
 	WR_ID_RECV,
-	WR_ID_PROBE, /* a write of the library's own; the number is that of the send before it */
+	/*
+	 * an RDMA write that the library posted; it has the sequence number of the send before it
+	 */
+	WR_ID_PROBE,
 	WR_ID_SHARED,
 };
 
 /*
- * A record is the ibv_wc that the user will get. A post fills it in as a success, so that a send
- * that succeeds needs no second write. This status marks a send that the user is not to hear of,
- * and a failure replaces it.
+ * A record is the ibv_wc that the user will get. The post fills it in as a success, so a send that
+ * succeeds needs no second write. This status marks an unsignaled send, which is not reported to
+ * the user unless a failure replaces the status.
  */
 #define RECORD_SILENT ((enum ibv_wc_status)0xff)
 
-/* The device's completion defines little else when its status is bad. */
+/* In an error completion from the device, few other fields are valid. */
 static inline void record_fail(struct ibv_wc *record, enum ibv_wc_status status,
 			       uint32_t vendor_err)
 {
@@ -54,7 +57,7 @@ static inline void record_fail(struct ibv_wc *record, enum ibv_wc_status status,
 	};
 }
 
-/* Takes from the device's completion what a post could not know of a receive that succeeds. */
+/* Copies from a successful receive completion the fields that were unknown at the post. */
 static ALWAYS_INLINE void record_receive(struct ibv_wc *record, const struct ibv_wc *wc)
 {
 	record->opcode = wc->opcode;

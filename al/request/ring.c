@@ -58,7 +58,7 @@ static bool *early_flag(const struct ring *ring, uint64_t seq)
 	return &ring->early[seq & ring->mask];
 }
 
-/* Moves done over the requests that had finished early. */
+/* Advances "done" over the requests that finished out of order. */
 static void catch_up(struct ring *ring)
 {
 	for (; ring->early_count && *early_flag(ring, ring->done); ring->early_count--)
@@ -93,13 +93,16 @@ int ibal__ring_complete(struct ring *ring, const struct ibv_wc *wc)
 
 	if (ahead >= load_acquire(&ring->tail) - ring->done || *early_flag(ring, seq))
 		return RING_STALE;
-	/* The earlier requests are over. A failure can have cut any of them short. */
+	/*
+	 * The earlier requests will get no completion. If this one failed, any of them may have
+	 * too.
+	 */
 	if (overtakes)
 		finish_range(ring, ring->done, seq, succeeded && !is_receive);
 	record_complete(ring_record(ring, seq), wc, is_receive);
 	finish(ring, seq, !succeeded);
 	catch_up(ring);
-	/* A receive that is overtaken has lost its message. */
+	/* If the device skipped a receive, a message has been lost, so fail the queue. */
 	return (int)(succeeded && overtakes && is_receive ? IBV_WC_GENERAL_ERR : wc->status);
 }
 

@@ -8,7 +8,7 @@
  * have returned, which frees their MRs. The ring is longer than the depth by a BATCH, so a callback
  * can read its results where they lie while it posts again.
  *
- * The ring has no lock. One thread at a time may post, and beside it one at a time may do the rest.
+ * The ring has no lock. One thread at a time may post, while one other at a time does all the rest.
  */
 #ifndef AL_REQUEST_RING_H
 #define AL_REQUEST_RING_H
@@ -18,10 +18,12 @@
 #define RING_SEQ_SHIFT 25
 #define RING_WR_ID_STEP (UINT64_C(1) << RING_SEQ_SHIFT)
 #define RING_MAX_QUEUES (UINT32_C(1) << (RING_SEQ_SHIFT - WR_ID_KIND_BITS))
-/* From ibal__ring_complete(): the completion is doubled or late, and has been ignored. */
+/* From ibal__ring_complete(): the completion is a duplicate or stale, and has been ignored. */
 #define RING_STALE (-1)
 
-/* For the trace of a completion: the address of the first SGE of the request before seq. */
+/*
+ * For tracing a completion: the address of a request's first SGE, and its sequence number plus 1.
+ */
 struct ring_note {
 	uint64_t seq, addr;
 };
@@ -37,7 +39,7 @@ struct ring {
 
 	bool *early;			 /* for each record */
 	struct ring_note *_Atomic notes; /* for each record, once a post has been traced */
-	uint64_t first;			 /* the number at which it began */
+	uint64_t first;			 /* its first sequence number */
 	_Atomic uint64_t errors;
 };
 
@@ -63,7 +65,7 @@ static inline bool ring_is_pending(const struct ring *ring)
 	return ring->done != load_acquire(&ring->tail);
 }
 
-/* Whether results have been handed out, and their callback has yet to return. */
+/* Whether completions have been handed to a callback that has not yet returned. */
 static ALWAYS_INLINE bool ring_is_lent(const struct ring *ring)
 {
 	return load_relaxed(&ring->retired) != load_relaxed(&ring->head);
@@ -71,23 +73,26 @@ static ALWAYS_INLINE bool ring_is_lent(const struct ring *ring)
 
 /* -ENOMEM. A depth of 0 gives a ring that only counts. */
 int ibal__ring_init(struct ring *ring, uint32_t depth, bool ordered);
-/* Before the first post. Numbers go on from those of the last queue to have had that index. */
+/*
+ * Call before the first post. Sequence numbers continue from those of the last queue that had this
+ * index, so that its stale completions match nothing.
+ */
 void ibal__ring_start(struct ring *ring, enum wr_id_kind kind, uint32_t index, uint64_t first);
 /* Also before the first post: fills in what all of the records have in common. */
 void ibal__ring_label(struct ring *ring, uint32_t qp_num);
 void ibal__ring_free(struct ring *ring);
 
-/* For the poster. Without memory the address is lost. */
+/* For the posting thread: saves the address for tracing. If out of memory, it is not saved. */
 void ibal__ring_note(struct ring *ring, uint64_t seq, uint64_t addr);
 /* For a request that has finished and has not retired; 0 if none was noted. */
 uint64_t ibal__ring_noted(const struct ring *ring, uint64_t seq);
 
 /* Finishes as flushed every unfinished request from seq onwards. The device must not have them. */
 void ibal__ring_flush(struct ring *ring, uint64_t seq);
-/* Turns the successes that have not been handed out into flushes. */
+/* Changes the successes that have not been handed to the user into flush errors. */
 void ibal__ring_void(struct ring *ring);
 /*
- * Enters any one of the device's completions. Returns RING_STALE, IBV_WC_SUCCESS, or the status
+ * Records any one completion from the device. Returns RING_STALE, IBV_WC_SUCCESS, or the status
  * with which the queue has failed.
  */
 int ibal__ring_complete(struct ring *ring, const struct ibv_wc *wc);
@@ -101,9 +106,9 @@ static ALWAYS_INLINE uint64_t ring_distance(uint64_t wr_id, uint64_t from)
 }
 
 /*
- * Enters a run: the completions from wc onwards, for as long as they are this ring's successes, in
- * order. Returns the first that is not
- * part of the run, for ibal__ring_complete() or another ring; or end.
+ * The fast path: records completions from wc onwards for as long as they are successes of this
+ * ring, in order. Returns the first one that it did not record, which is for ibal__ring_complete()
+ * or for another ring; or end.
  */
 static ALWAYS_INLINE const struct ibv_wc *ring_complete_run(struct ring *ring,
 							    const struct ibv_wc *wc,
@@ -117,7 +122,7 @@ static ALWAYS_INLINE const struct ibv_wc *ring_complete_run(struct ring *ring,
 	    unlikely(ring->early_count))
 		return wc;
 	if (unlikely(wc->wr_id != wr_id)) {
-		/* A send's success also proves that of the unsignaled sends before it. */
+		/* A send's success implies that the unsignaled sends before it succeeded too. */
 		if (is_receive || ring_distance(wc->wr_id, wr_id) >= tail - done || !ring->ordered)
 			return wc;
 		done += ring_distance(wc->wr_id, wr_id);
@@ -156,8 +161,8 @@ static ALWAYS_INLINE void ring_skip_silent(struct ring *ring)
 }
 
 /*
- * Hands out the next results where they lie, up to room and at most a BATCH. They last until
- * the head moves again. There must be one at least, and none that is silent.
+ * Returns the next completions in place, at most "room" and at most a BATCH. They stay valid until
+ * the head moves again. At least one must be ready, and none may be silent.
  */
 static ALWAYS_INLINE const struct ibv_wc *ring_lend(struct ring *ring, int room, int *count)
 {
@@ -192,7 +197,7 @@ static ALWAYS_INLINE int ring_take(struct ring *ring, struct ibv_wc *wc, uint64_
 			addrs[count] = ibal__ring_noted(ring, seq - 1);
 		wc[count++] = records[index];
 	} while (seq != end && count != room);
-	/* Only now may a poster write over the records. */
+	/* Only after this store may a post overwrite the records. */
 	store_release(&ring->head, seq);
 	return count;
 }

@@ -1,12 +1,13 @@
 /*
  * ibal-cat: netcat over a stream. Standard input and output each have a thread that may block, so
- * that the main one always answers the peer.
+ * that the main thread can always respond to the peer.
  *
- * A stream's orderly close says only that the peer's library has the bytes. So two ibal-cats agree,
- * in their private data, to use receipts. Data then travels in frames, each after a 32-bit
- * big-endian length, and an empty frame ends it. That frees the stream's shutdown to serve as the
- * receipt: an end shuts down only when it has also written and closed its output. Any other peer,
- * such as an ibal-cat of the first release, exchanges plain bytes.
+ * A stream's orderly close proves only that the peer's library received the bytes, not that they
+ * were written out. So two ibal-cats agree, in their private data, to send receipts. Data then
+ * travels in frames, each preceded by a 32-bit big-endian length, and an empty frame ends it. That
+ * frees the stream's shutdown to serve as the receipt: an end shuts down only after it has also
+ * written and closed its output. Any other peer, such as an ibal-cat of the first release,
+ * exchanges plain bytes.
  */
 #include <endian.h>
 #include <errno.h>
@@ -39,7 +40,7 @@ static const char usage[] =
 	"  -v, --verbose         report listening and connecting\n"
 	"  -h, --help\n";
 
-/* One direction, with its one operation. */
+/* One direction of the copy. It has one operation outstanding at a time. */
 struct flow {
 	pthread_t thread;
 	sem_t back;
@@ -71,7 +72,7 @@ static const struct ibal_io *await_io(struct flow *flow)
 	return &flow->io;
 }
 
-/* Whoever shares the descriptor may have made it non-blocking. */
+/* Another process that shares the descriptor may have made it non-blocking. */
 static void retry_or_die(int fd, short events, const char *what)
 {
 	if (errno == EAGAIN)
@@ -129,7 +130,7 @@ static void write_out(const char *bytes, size_t length)
 	}
 }
 
-/* The next program in the pipeline may be what our input waits for. */
+/* Close it now: our input may not end until the next program in the pipeline sees EOF. */
 static void close_output(void)
 {
 	if (close(STDOUT_FILENO))
@@ -233,14 +234,14 @@ static void start(struct flow *flow, void *(*run)(void *))
 int main(int argc, char **argv)
 {
 	parse(argc, argv);
-	/* Otherwise one of the library's descriptors would take its number. */
+	/* If either were closed, one of the library's descriptors would take its number. */
 	if (fcntl(STDIN_FILENO, F_GETFD) < 0 || fcntl(STDOUT_FILENO, F_GETFD) < 0)
 		die("standard input or output is closed (use /dev/null)");
 	signal(SIGPIPE, SIG_IGN);
 	endpoint.attr.on_io = on_io;
 	endpoint_open(&endpoint);
 	start(&input, send_input);
-	/* It may be blocked in a read for good. */
+	/* It may stay blocked in read() for ever, so it is never joined. */
 	pthread_detach(input.thread);
 	start(&output, receive_output);
 	while (!endpoint.ended || !output_ended)

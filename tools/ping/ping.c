@@ -279,7 +279,10 @@ int main(int argc, char **argv)
 		ping_fail(&ping, "%s", ibal_last_error());
 		return 1;
 	}
-	/* Before the port is printed, since a script may stop the server as soon as it is. */
+	/*
+	 * Catch signals before printing the port: a script may stop the server as soon as it reads
+	 * that.
+	 */
 	stop_fd = catch_stops();
 	while (run(&ping, stop_fd) && will_try_another_address(&ping)) {
 		ping.address = ping.address->ai_next;
@@ -288,7 +291,8 @@ int main(int argc, char **argv)
 	if (stop_fd >= 0)
 		close(stop_fd);
 	/*
-	 * After a failure, a kernel that is still trying to connect is not worth a second message.
+	 * After a failure, do not also report that the close timed out on a connect still in the
+	 * kernel.
 	 */
 	if (ibal_close(ping.al, CLOSE_MS) && !ping.failed)
 		ping_fail(&ping, "%s", ibal_last_error());

@@ -4,7 +4,7 @@
 
 #include "tools/address.h"
 
-/* As rping. The least leaves room for the text that starts each round. */
+/* The same limits as rping. The minimum leaves room for the text that starts each round. */
 #define PING_MIN_SIZE 24
 #define PING_MAX_SIZE 65535
 

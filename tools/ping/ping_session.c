@@ -19,7 +19,7 @@ struct advert {
 	uint32_t size;
 };
 
-/* Apart from the text, so that the peer cannot reach it. */
+/* Registered separately from the text, so that the peer cannot access it. */
 struct messages {
 	struct advert in, source, sink, go_ahead;
 };
@@ -51,7 +51,9 @@ static void give_up(struct session *session, const char *why)
 	end_session(session);
 }
 
-/* A post that finds the connection over is no news: IBAL_EVENT_DISCONNECTED will say why. */
+/*
+ * Ignore a post that fails because the connection has ended: IBAL_EVENT_DISCONNECTED will say why.
+ */
 static void check_post(struct session *session, int err)
 {
 	if (err && err != -ENOTCONN && err != -ENODEV)
@@ -87,7 +89,7 @@ static void start_round(struct session *session)
 	send_message(session, &session->messages.source);
 }
 
-static void client_heard(struct session *session)
+static void client_received(struct session *session)
 {
 	const struct ping *ping = session->ping;
 	const char *sink = session->text + ping->size;
@@ -123,7 +125,7 @@ static void transfer(struct session *session, enum ibv_wr_opcode opcode,
 	check_post(session, ibal_qp_post_send(session->qp, &wr));
 }
 
-static void server_heard(struct session *session, const struct advert *advert)
+static void server_received(struct session *session, const struct advert *advert)
 {
 	const uint32_t size = be32toh(advert->size);
 	uint32_t length;
@@ -141,7 +143,7 @@ static void server_heard(struct session *session, const struct advert *advert)
 	}
 }
 
-static void heard(struct session *session, uint32_t length)
+static void received(struct session *session, uint32_t length)
 {
 	const struct advert advert = session->messages.in;
 
@@ -149,12 +151,12 @@ static void heard(struct session *session, uint32_t length)
 		give_up(session, "the peer does not speak rping's exchange");
 		return;
 	}
-	/* Before answering: on iWARP a message that finds no receive ends the connection. */
+	/* Repost before replying: on iWARP a message that finds no receive ends the connection. */
 	check_post(session, expect_message(session));
 	if (session->ping->server)
-		server_heard(session, &advert);
+		server_received(session, &advert);
 	else
-		client_heard(session);
+		client_received(session);
 	session->second_half = !session->second_half;
 }
 
@@ -169,7 +171,7 @@ static void on_completion(ibal_qp_t qp, const struct ibv_wc *wc, int count, void
 		if (wc[i].opcode == IBV_WC_RDMA_READ || wc[i].opcode == IBV_WC_RDMA_WRITE)
 			send_message(session, &session->messages.go_ahead);
 		else if (wc[i].opcode == IBV_WC_RECV)
-			heard(session, wc[i].byte_len);
+			received(session, wc[i].byte_len);
 	}
 }
 
@@ -228,7 +230,7 @@ static int add_memory(struct session *session, void *addr, size_t length, unsign
 	return err ? err : ibal_mr_keys(mr, lkey, rkey);
 }
 
-static int equip(struct session *session, ibal_dev_t dev, uint8_t port, size_t text_size)
+static int create_resources(struct session *session, ibal_dev_t dev, uint8_t port, size_t text_size)
 {
 	const struct ibal_cq_attr cq_attr = { .obj.owner = session->pd.obj, .size = 64 };
 	struct ibal_qp_attr qp_attr = {
@@ -267,7 +269,7 @@ static struct session *open_session(struct ping *ping, ibal_dev_t dev, uint8_t p
 		return NULL;
 	}
 	session->ping = ping;
-	if (!equip(session, dev, port, text_size))
+	if (!create_resources(session, dev, port, text_size))
 		return session;
 	give_up(session, ibal_last_error());
 	return NULL;

@@ -4,18 +4,19 @@
 #include "tools/endpoint.h"
 
 struct ttcp {
-	struct endpoint endpoint; /* first, so that its context is also this */
+	/* first, so that the endpoint's context pointer also points to this struct */
+	struct endpoint endpoint;
 	bool transmits, json;
 	size_t length;
 	uint64_t count; /* of buffers; 0 for a receiver that expects no particular number */
 	unsigned outstanding;
 	char format;
 
-	unsigned char *buffers; /* operation i has the ith, and i as its id */
+	unsigned char *buffers; /* operation i uses buffer i, and has id i */
 	uint64_t posted, calls, bytes;
 	uint64_t began, finished; /* by ibal_now() */
 	bool at_end;
-	char failure[640]; /* the first */
+	char failure[640]; /* the first failure's message */
 };
 
 void ttcp_run(struct ttcp *ttcp);

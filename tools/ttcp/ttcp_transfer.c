@@ -1,4 +1,4 @@
-/* ibal-ttcp's transfer: each operation that comes back is replaced by the next. */
+/* ibal-ttcp's transfer loop: each operation that completes posts the next. */
 #include <inttypes.h>
 #include <stdarg.h>
 #include <string.h>
@@ -87,7 +87,9 @@ static void post(struct ttcp *ttcp, uint64_t id)
 		fail(ttcp, "the transfer was cut: %s", ibal_last_error());
 }
 
-/* The receiver ends its direction last, so an orderly close tells the sender that all was right. */
+/*
+ * The receiver shuts down last, so an orderly close tells the sender that all bytes were correct.
+ */
 static void conclude_reading(struct ttcp *ttcp)
 {
 	ttcp->at_end = true;

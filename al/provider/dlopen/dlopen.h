@@ -5,14 +5,14 @@
 #include <stddef.h>
 
 /*
- * Each returns NULL once its library is loaded, or else the dynamic linker's reason, which lasts
- * until the thread's next attempt. A call into the library also loads it, so only code that has to
- * explain a failure needs these.
+ * Each loads its library and returns NULL, or else the dynamic linker's error, which is valid until
+ * the thread's next attempt. Any call into the library also loads it, so these are needed only to
+ * explain a failure.
  */
 const char *ibal__load_ibverbs(void);
 const char *ibal__load_rdmacm(void);
 
-/* The same in any build: a library that was linked is never missing. */
+/* Usable in any build: without --enable-dlopen the library is linked, and never missing. */
 #ifdef ENABLE_DLOPEN
 #define WHY_MISSING(library) ibal__load_##library()
 #else

@@ -84,7 +84,7 @@
 	  (pd, addr, length, iova, access)) \
 	X("IBVERBS_1.1", int, ibv_resize_cq, ENOSYS, (struct ibv_cq *cq, int cqe), (cq, cqe))
 
-/* These also describe the soft device's results, so they never load the library. */
+/* These are also used for the soft device, so they work without loading the library. */
 #define TEXTS(X) \
 	X("IBVERBS_1.1", const char *, ibv_event_type_str, ibal__event_type_name(event), \
 	  (enum ibv_event_type event), (event)) \

@@ -36,8 +36,8 @@ const char *ibal__library_load(struct library *library);
 #define SYMBOL(version, type, name, ...) { #name, version, &real_##name },
 
 /*
- * Weak, so that a host's own definition wins. The parentheses keep the name from being expanded,
- * since <infiniband/verbs.h> also has macros called ibv_query_port and ibv_reg_mr.
+ * Weak, so that the application's own definition wins. The parentheses prevent macro expansion of
+ * the name: <infiniband/verbs.h> also has macros called ibv_query_port and ibv_reg_mr.
  */
 #define WRAPPER(ready, type, name, failure, parameters, arguments)                       \
 	__attribute__((weak, visibility("hidden"))) type(name) parameters                \

@@ -1,4 +1,4 @@
-/* The names of constants, less their prefixes, for a process that has not loaded libibverbs. */
+/* The names of constants, without their prefixes, for a process that has not loaded libibverbs. */
 #ifndef AL_PROVIDER_DLOPEN_NAMES_H
 #define AL_PROVIDER_DLOPEN_NAMES_H
 

@@ -1,4 +1,7 @@
-/* The private memory in which frames are built and checked: a block that the device lends. */
+/*
+ * A private buffer in which frames are built and checked. Its memory is a block from the device's
+ * pool.
+ */
 #ifndef AL_PROVIDER_SOFT_IWARP_BUFFER_H
 #define AL_PROVIDER_SOFT_IWARP_BUFFER_H
 
@@ -10,7 +13,7 @@ _Static_assert(IWARP_BUFFER_SIZE == (size_t)4 * MPA_FRAME_MAX, "a block is four 
 
 struct iwarp_buffer {
 	uint8_t *block;
-	size_t start, end; /* of the bytes in hand */
+	size_t start, end; /* the range of valid bytes */
 };
 
 static inline size_t iwarp_buffer_count(const struct iwarp_buffer *buffer)
@@ -18,7 +21,7 @@ static inline size_t iwarp_buffer_count(const struct iwarp_buffer *buffer)
 	return buffer->end - buffer->start;
 }
 
-/* Gives the buffer a block unless it has one. false: out of memory. */
+/* Allocates the buffer's block, unless it has one. Returns false if out of memory. */
 static inline bool iwarp_buffer_borrow(struct iwarp_buffer *buffer, struct soft_dev *dev)
 {
 	if (!buffer->block)
@@ -26,7 +29,7 @@ static inline bool iwarp_buffer_borrow(struct iwarp_buffer *buffer, struct soft_
 	return buffer->block;
 }
 
-/* Sees to it that the frame at the start, however long, will fit. */
+/* Compacts the buffer if necessary, so that a frame of maximum size fits from "start". */
 static inline void iwarp_buffer_make_room(struct iwarp_buffer *buffer)
 {
 	size_t count = iwarp_buffer_count(buffer);

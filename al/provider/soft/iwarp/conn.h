@@ -24,53 +24,56 @@
 
 /*
  * Verbs has 32 bits of immediate data, which fill the first half of an Immediate message. iWARP has
- * no Send with immediate data, so this second half says that they belong to the Send that follows.
+ * no Send with immediate data, so this value in the second half marks the data as belonging to the
+ * Send that follows.
  */
 #define IWARP_IMMEDIATE_FOR_SEND UINT32_C(0x53454e44)
 
 enum iwarp_phase {
 	IWARP_AWAIT_REPLY, /* TCP may still be connecting */
 	IWARP_AWAIT_RTR,
-	IWARP_AWAIT_FIRST, /* established, but MPA has the responder wait for a frame */
+	/* established, but MPA forbids the responder to send before it receives a frame */
+	IWARP_AWAIT_FIRST,
 	IWARP_OPEN,
 	IWARP_ENDED,
 };
 
-/* A Read or an atomic of the peer's that has yet to be answered in full. */
+/* A Read or an atomic from the peer whose response has not been fully framed. */
 struct iwarp_response {
 	bool atomic;
 	union {
-		struct rdmap_read read; /* what is left of it */
+		struct rdmap_read read; /* the part that has yet to be sent */
 		struct rdmap_atomic_response result;
 	};
 };
 
-/* Whose message is partly framed. Peers do not expect two messages to be interleaved. */
+/* Which side has a partly framed message. Peers do not expect messages to be interleaved. */
 enum iwarp_turn {
 	IWARP_ANYONE,
 	IWARP_REQUESTER,
 	IWARP_RESPONDER,
 };
 
-/* head <= taken <= framed <= tail, as inrngs of the send queue. */
+/* sq.head <= taken <= framed <= sq.tail, all of them indices into the send queue. */
 struct iwarp_tx {
 	struct iwarp_buffer buffer;
 	struct rdmap_sequence sequence;
-	uint32_t taken;	  /* TCP has the requests before this one */
+	uint32_t taken;	  /* the requests before this one have been written to the socket */
 	uint32_t framed;  /* the next request to frame */
-	uint32_t offset;  /* and how many of its bytes have been */
+	uint32_t offset;  /* how many of that request's bytes have been framed */
 	uint32_t fetches; /* Reads and atomics that are framed and unanswered */
-	uint32_t retired[RDMAP_QUEUE_REQUEST + 1]; /* messages, to tell what a Terminate names */
+	/* messages completed on each queue, to match a Terminate's MSN to a request */
+	uint32_t retired[RDMAP_QUEUE_REQUEST + 1];
 	enum iwarp_turn turn;
 	bool responded;	 /* the last message was a response, so a request goes next */
 	bool unfinished; /* there is more to do as soon as the socket is writable */
-	int error;	 /* a send has failed; the connection ends when the input runs out */
+	int error;	 /* send() has failed; the connection ends once all input is read */
 };
 
 struct iwarp_rx {
 	struct iwarp_buffer buffer;
 	struct rdmap_sequence sequence;
-	uint64_t fetched; /* bytes of the oldest Read */
+	uint64_t fetched; /* bytes received for the oldest Read */
 	uint32_t written; /* bytes of the latest Write, for an Immediate that follows it */
 	bool writing;
 	bool has_immediate; /* for the next Send */
@@ -78,15 +81,16 @@ struct iwarp_rx {
 };
 
 /*
- * A stall is timed in ticks, so that the data path neither reads the clock nor moves a timer. The
- * peer may run in the same loop, so a tick that the loop reaches late counts for less.
+ * Stalls are measured in timer ticks, so that the data path neither reads the clock nor resets a
+ * timer. The peer may be served by the same event loop, so a tick that the loop reaches late counts
+ * as only a quarter.
  */
 #define IWARP_TICKS_PER_STALL 4
 #define IWARP_LATE_TICKS_PER_TICK 4
 
 struct iwarp_stall {
 	uint64_t late_at; /* the next tick is late if it comes after this */
-	uint8_t tx, rx;	  /* time since each direction last got anywhere, in late ticks */
+	uint8_t tx, rx;	  /* time since each direction last made progress, in quarter ticks */
 	bool ticking;
 };
 
@@ -98,7 +102,7 @@ struct iwarp_conn {
 	struct mpa_terms terms;
 	unsigned watching;
 	struct iwarp_stall stall;
-	bool unheard; /* nothing has come since the reply */
+	bool peer_silent; /* nothing has been received since the MPA reply */
 	bool fin_sent;
 
 	struct iwarp_tx tx;
@@ -108,7 +112,7 @@ struct iwarp_conn {
 	struct iwarp_response responses[];
 };
 
-/* A request's private state. */
+/* The provider's state for a struct cm_request. */
 struct iwarp_request {
 	struct mpa_hello hello;
 	size_t have;
@@ -125,16 +129,18 @@ void ibal__iwarp_drop(struct cm_request *request);
 
 /* handshake.c */
 struct mpa_hello ibal__iwarp_request(const struct iwarp_conn *conn);
-/* Moves the QP to RTS, and tells the layer. data is the private data of the reply. */
+/* Moves the QP to RTS, and reports that to al/cm. data is the private data of the reply. */
 void ibal__iwarp_establish(struct iwarp_conn *conn, const void *data, size_t length);
 void ibal__iwarp_take_reply(struct iwarp_conn *conn);
-/* For the first good frame that reaches a responder. Returns whether that uses the frame up. */
+/*
+ * Handles the first valid frame that a responder receives. Returns true if that consumes the frame.
+ */
 bool ibal__iwarp_take_first(struct iwarp_conn *conn, const struct rdmap_segment *segment);
 
 /* drive.c */
 extern const struct soft_transport ibal__iwarp_transport;
 ibal_task_fn ibal__iwarp_run;
-/* Writes what can be written, and sees to it that the dispatcher carries on from there. */
+/* Writes as much as the socket takes, and arranges for the dispatcher to do the rest. */
 void ibal__iwarp_push(struct iwarp_conn *conn);
 
 /* transmit.c */
@@ -144,35 +150,37 @@ bool ibal__iwarp_frame(struct iwarp_conn *conn);
 void ibal__iwarp_frame_empty(struct iwarp_conn *conn);
 
 /* egress.c */
-/* Offers the buffer to TCP. Returns whether it is empty, which it also is after an error. */
+/*
+ * Writes the buffer to the socket. Returns true if it is now empty, as it also is after an error.
+ */
 bool ibal__iwarp_write(struct iwarp_conn *conn);
 /* Completes the oldest request. */
 void ibal__iwarp_retire(struct iwarp_conn *conn, enum ibv_wc_status status);
-/* Completes the requests that TCP has taken, up to the first that awaits an answer. */
+/* Completes the requests written to the socket, up to the first that awaits a response. */
 void ibal__iwarp_retire_taken(struct iwarp_conn *conn);
 
 /* receive.c */
 /* Acts on the whole frames in the buffer. */
 void ibal__iwarp_deliver(struct iwarp_conn *conn);
 
-/* end.c. The first six end a connection that has not ended. */
-/* In an orderly way, after what has been framed. */
+/* end.c. The first six functions end the connection, which must not have ended already. */
+/* An orderly close, after sending what has been framed. */
 void ibal__iwarp_finish(struct iwarp_conn *conn, const struct cm_end *end);
 void ibal__iwarp_abort(struct iwarp_conn *conn, int cause, const char *why);
 /* The socket has given this error, or 0 for the peer's FIN. */
 void ibal__iwarp_lost(struct iwarp_conn *conn, int err);
-/* Tells the peer why. culprit is the frame that is to blame, or NULL. */
+/* Sends a Terminate. culprit is the received frame that caused the fault, or NULL. */
 void ibal__iwarp_terminate(struct iwarp_conn *conn, int cause, enum iwarp_fault fault,
 			   const uint8_t *culprit);
 void ibal__iwarp_terminated(struct iwarp_conn *conn, const struct rdmap_terminate *terminate);
-/* Fails a request for a local reason. Those before it that are not complete count as flushed. */
+/* Fails a request for a local reason. Earlier requests that are not complete are flushed. */
 void ibal__iwarp_fail_request(struct iwarp_conn *conn, uint32_t index, enum ibv_wc_status status);
-/* The transport's hook, and with no lock the provider's. */
+/* The first is a soft_transport hook. The others are cm_provider hooks, called with no lock. */
 void ibal__iwarp_shutdown(struct soft_qp *qp);
 void ibal__iwarp_hang_up(struct cm_conn *cm, int cause);
 int ibal__iwarp_close(struct cm_conn *cm, bool force);
 
-/* An access to no bytes needs no key and no right. */
+/* A zero-length access needs neither a valid key nor access rights. */
 static inline enum soft_denial iwarp_map(struct soft_qp *qp, uint32_t stag, uint64_t offset,
 					 uint64_t length, unsigned access, void **memory)
 {
@@ -198,7 +206,7 @@ static inline enum iwarp_fault iwarp_map_source(const struct iwarp_conn *conn, u
 	return faults[iwarp_map(conn->qp, stag, offset, length, access, memory)];
 }
 
-/* A Read's own name for its buffers, so that no key leaves the host. Never 0. */
+/* The STag that a Read gives for its local buffers, so that no real key is sent. Never 0. */
 static inline uint32_t iwarp_sink_stag(uint32_t index)
 {
 	return index << 8 | 1;

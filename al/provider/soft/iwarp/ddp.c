@@ -35,7 +35,7 @@ enum iwarp_fault ibal__ddp_parse(const uint8_t *segment, size_t len, struct ddp_
 {
 	bool tagged = ddp_is_tagged(segment, len);
 
-	/* No code is assigned to a segment too short for its header. */
+	/* The RFC assigns no error code to a segment that is too short for its header. */
 	if (len < ddp_header_size(tagged))
 		return DDP_FAULT_LOCAL;
 	if ((segment[0] & VERSION_MASK) != DDP_VERSION)

@@ -40,7 +40,7 @@ size_t ibal__ddp_build(uint8_t *segment, const struct ddp_header *header);
 /* Checks that the header is whole, its version, and that the payload's range does not wrap. */
 enum iwarp_fault ibal__ddp_parse(const uint8_t *segment, size_t len, struct ddp_header *header);
 
-/* Where one untagged queue has got to, in one direction. Starts as all zeros. */
+/* The position of one untagged queue, in one direction. Starts as all zeros. */
 struct ddp_sequence {
 	uint32_t messages; /* completed; wraps */
 	uint32_t offset;   /* bytes of the message in progress */

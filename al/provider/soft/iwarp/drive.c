@@ -1,6 +1,7 @@
 /*
- * Moving bytes between the buffers and the socket. The dispatcher, a post and a poll all do it, a
- * bounded amount at a time; the watch is level-triggered, so what one leaves the dispatcher finds.
+ * Moves bytes between the buffers and the socket. The dispatcher, a post and a poll all do this, a
+ * bounded amount at a time. The socket's watch is level-triggered, so the dispatcher picks up
+ * whatever they leave.
  */
 #include <sys/epoll.h>
 
@@ -23,11 +24,14 @@ static void transmit(struct iwarp_conn *conn)
 		if (!ibal__iwarp_write(conn))
 			break;
 		ibal__iwarp_retire_taken(conn);
-		/* A request that cannot be sent waits for those before it, and then fails. */
+		/*
+		 * Go round again if a request is still unframed: one that must fail does so only
+		 * after the earlier ones have completed.
+		 */
 		if (!more && !tx->error && tx->framed == conn->qp->sq.tail)
 			return;
 	}
-	/* Also after an error, since one of the sender's own need not make the socket readable. */
+	/* Also set after an error, because a local send error need not make the socket readable. */
 	tx->unfinished = true;
 }
 
@@ -49,7 +53,7 @@ static void receive(struct iwarp_conn *conn)
 		if (likely(conn->phase != IWARP_AWAIT_REPLY))
 			ibal__iwarp_deliver(conn);
 	} else if (unlikely(conn->tx.error)) {
-		/* A socket reports an error once, and a send has had it. */
+		/* A socket reports an error only once, and send() has already consumed it. */
 		ibal__iwarp_lost(conn, conn->tx.error);
 	} else if (got != -EAGAIN) {
 		ibal__iwarp_lost(conn, (int)got);
@@ -58,18 +62,18 @@ static void receive(struct iwarp_conn *conn)
 		iwarp_buffer_return(buffer, conn->qp->dev);
 }
 
-/* An unfinished Send holds a receive, which on an SRQ is lost to every other connection. */
-static bool is_amid_message(const struct iwarp_conn *conn)
+/* An unfinished Send occupies a receive, which on an SRQ no other connection can then use. */
+static bool is_mid_message(const struct iwarp_conn *conn)
 {
 	return conn->qp->taken || conn->rx.writing || conn->rx.has_immediate;
 }
 
-/* Whether the peer owes bytes. The handshake has a deadline of its own. */
+/* Whether we are waiting for bytes from the peer. The handshake has its own deadline. */
 static bool awaits_input(const struct iwarp_conn *conn)
 {
 	if (conn->phase == IWARP_AWAIT_REPLY)
 		return false;
-	return iwarp_buffer_count(&conn->rx.buffer) || conn->tx.fetches || is_amid_message(conn) ||
+	return iwarp_buffer_count(&conn->rx.buffer) || conn->tx.fetches || is_mid_message(conn) ||
 	       (conn->phase == IWARP_AWAIT_FIRST && soft_ring_count(&conn->qp->sq));
 }
 
@@ -83,12 +87,12 @@ static void start_ticking(struct iwarp_conn *conn)
 	uint64_t stall_ms = conn->qp->dev->config.stall_ms;
 	int delay_ms = (int)((stall_ms + IWARP_TICKS_PER_STALL - 1) / IWARP_TICKS_PER_STALL);
 
-	if (conn->unheard && (!delay_ms || delay_ms > NUDGE_MS))
+	if (conn->peer_silent && (!delay_ms || delay_ms > NUDGE_MS))
 		delay_ms = NUDGE_MS;
 	if (!delay_ms)
 		return;
 	conn->stall.ticking = true;
-	/* Timers have whole milliseconds. */
+	/* Allow an extra millisecond, since timers are rounded to whole ones. */
 	conn->stall.late_at = ibal_now() + (2 * (uint64_t)delay_ms + 1) * NS_PER_MS;
 	ibal_task_set_timer(&conn->cm->task, delay_ms);
 }
@@ -98,7 +102,7 @@ static void arrange_next_turn(struct iwarp_conn *conn)
 	unsigned wanted = IBAL_TASK_READABLE | (conn->tx.unfinished ? IBAL_TASK_WRITABLE : 0);
 	int err;
 
-	if (!conn->stall.ticking && (awaits_input(conn) || awaits_room(conn) || conn->unheard))
+	if (!conn->stall.ticking && (awaits_input(conn) || awaits_room(conn) || conn->peer_silent))
 		start_ticking(conn);
 	if (likely(wanted == conn->watching))
 		return;
@@ -120,12 +124,13 @@ void ibal__iwarp_push(struct iwarp_conn *conn)
 }
 
 /*
- * siw sends its reply before it listens for frames, and overlooks any that come in between until
- * more bytes follow. So a peer that has been silent since its reply gets some that mean nothing.
+ * siw sends its MPA reply before it starts receiving, and does not notice frames that arrive in
+ * between until more bytes follow. So if the peer has been silent since its reply, send it an empty
+ * Write.
  */
 static void nudge(struct iwarp_conn *conn)
 {
-	conn->unheard = false;
+	conn->peer_silent = false;
 	if (!iwarp_buffer_count(&conn->tx.buffer) && conn->tx.turn == IWARP_ANYONE)
 		ibal__iwarp_frame_empty(conn);
 }
@@ -137,7 +142,7 @@ static void tick(struct iwarp_conn *conn)
 	const uint8_t passed = ibal_now() > stall->late_at ? 1 : IWARP_LATE_TICKS_PER_TICK;
 
 	stall->ticking = false;
-	if (conn->unheard) {
+	if (conn->peer_silent) {
 		nudge(conn);
 		return;
 	}
@@ -159,7 +164,9 @@ void ibal__iwarp_run(void *arg, unsigned reasons)
 	struct iwarp_conn *conn = arg;
 
 	soft_qp_lock(conn->qp);
-	/* A timer can run ahead of a socket that is ready, so try both directions before a tick. */
+	/*
+	 * A timer can fire before a ready socket is reported, so try both directions before a tick.
+	 */
 	if (conn->phase != IWARP_ENDED &&
 	    ((reasons & (IBAL_TASK_READABLE | IBAL_TASK_TIMER)) || conn->tx.error))
 		receive(conn);

@@ -1,4 +1,4 @@
-/* What follows framing: handing the bytes to TCP, and completing the requests that they carried. */
+/* Writes frames to the socket, and completes the requests that they carry. */
 #include "al/provider/soft/iwarp/conn.h"
 #include "al/provider/soft/iwarp/tcp.h"
 
@@ -34,7 +34,7 @@ void ibal__iwarp_retire(struct iwarp_conn *conn, enum ibv_wc_status status)
 
 	tx->retired[RDMAP_QUEUE_SEND] += iwarp_messages(opcode, RDMAP_QUEUE_SEND);
 	tx->retired[RDMAP_QUEUE_REQUEST] += iwarp_messages(opcode, RDMAP_QUEUE_REQUEST);
-	/* An answer can come while the end of the buffer that held its request is still here. */
+	/* A response can arrive while the rest of the buffer with its request is still unsent. */
 	tx->taken += tx->taken == qp->sq.head;
 	ibal__soft_send_complete(qp, status);
 }

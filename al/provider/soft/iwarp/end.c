@@ -1,6 +1,6 @@
 /*
- * How a connection ends. An orderly end, and one with a Terminate, send what has been framed and
- * then a FIN. Every other end is a reset, as is the death of the process: see ibal__tcp_tune().
+ * How a connection ends. An orderly close or a Terminate sends what has been framed, and then a
+ * FIN. Every other end is a TCP reset, and so is the death of the process: see ibal__tcp_tune().
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,9 +10,12 @@
 #include "al/provider/soft/iwarp/tcp.h"
 
 #define WHY_SIZE 160
-#define FAULT_TYPE(fault) ((fault) >> 8) /* with the layer, and without the code */
+#define FAULT_TYPE(fault) ((fault) >> 8) /* the layer and type, without the code */
 
-/* Returns whether closing the socket can do no more harm: a reset would drop what is unsent. */
+/*
+ * Continues an orderly close. Returns true once the socket can be closed safely: closing earlier
+ * could cause a reset, which drops unsent data.
+ */
 static bool linger(struct iwarp_conn *conn)
 {
 	if (!conn->fin_sent && (!iwarp_buffer_count(&conn->tx.buffer) || ibal__iwarp_write(conn))) {
@@ -22,7 +25,7 @@ static bool linger(struct iwarp_conn *conn)
 	return ibal__tcp_discard(conn->fd) || (conn->fin_sent && ibal__tcp_is_delivered(conn->fd));
 }
 
-/* end is NULL if it is the layer that has ended the connection, and so will flush the QP. */
+/* end is NULL if al/cm ended the connection; it then flushes the QP itself. */
 static void stop(struct iwarp_conn *conn, const struct cm_end *end, bool orderly)
 {
 	conn->phase = IWARP_ENDED;
@@ -118,7 +121,7 @@ static bool is_protection(enum iwarp_fault fault)
 	       FAULT_TYPE(fault) == FAULT_TYPE(DDP_FAULT_STAG);
 }
 
-/* What InfiniBand says of the same refusal. */
+/* The status that InfiniBand would give for the same fault. */
 static enum ibv_wc_status status_of(enum iwarp_fault fault, const struct soft_send *send)
 {
 	bool fetches = soft_fetches(send->opcode);
@@ -133,13 +136,16 @@ static enum ibv_wc_status status_of(enum iwarp_fault fault, const struct soft_se
 	return IBV_WC_REM_OP_ERR;
 }
 
-/* before: how many messages the culprit's queue had carried ahead of this request. */
+/*
+ * Whether the Terminate refers to this request. "before" is the number of messages sent ahead of
+ * the request on the same DDP queue.
+ */
 static bool is_culprit(const struct rdmap_terminate *terminate, const struct soft_send *send,
 		       uint32_t before)
 {
 	const struct ddp_header *culprit = &terminate->culprit;
 
-	/* A responder that fails in the midst of an answer has no request left to quote. */
+	/* A responder that fails in the middle of a response no longer has the request to quote. */
 	if (!terminate->has_culprit)
 		return FAULT_TYPE(terminate->fault) == FAULT_TYPE(RDMAP_FAULT_STAG) &&
 		       soft_fetches(send->opcode);
@@ -152,7 +158,10 @@ static bool is_culprit(const struct rdmap_terminate *terminate, const struct sof
 	       culprit->msn - before - 1 < iwarp_messages(send->opcode, culprit->queue);
 }
 
-/* A Send or a Write is complete once TCP has it, so often there is no request left to blame. */
+/*
+ * Fails the request that the Terminate refers to. There is often none, because a Send or a Write
+ * completes as soon as it is written to the socket.
+ */
 static bool blame_culprit(struct iwarp_conn *conn, const struct rdmap_terminate *terminate)
 {
 	const struct iwarp_tx *tx = &conn->tx;
@@ -183,7 +192,7 @@ void ibal__iwarp_terminated(struct iwarp_conn *conn, const struct rdmap_terminat
 	ibal__iwarp_abort(conn, cause, why);
 }
 
-/* The device has failed the QP by itself: a fault that was asked for, a cut or an unplug. */
+/* The device itself has failed the QP: an injected fault, a cut link or an unplug. */
 void ibal__iwarp_shutdown(struct soft_qp *qp)
 {
 	struct iwarp_conn *conn = qp->transport_state;
@@ -208,7 +217,7 @@ void ibal__iwarp_hang_up(struct cm_conn *cm, int cause)
 	soft_qp_unlock(conn->qp);
 }
 
-/* Once it has ended, no other thread touches the socket or the buffers. */
+/* Needs no lock: once the connection has ended, no other thread touches its socket or buffers. */
 int ibal__iwarp_close(struct cm_conn *cm, bool force)
 {
 	struct iwarp_conn *conn = cm->private;
@@ -216,7 +225,10 @@ int ibal__iwarp_close(struct cm_conn *cm, bool force)
 	if (conn->fd >= 0) {
 		if (!linger(conn) && !force)
 			return -EAGAIN;
-		/* Not a reset even then: the kernel goes on sending what has completed. */
+		/*
+		 * Even if forced, do not reset: the kernel must still send the data of completed
+		 * requests.
+		 */
 		ibal__tcp_close(conn->fd);
 	}
 	ibal__soft_qp_detach(conn->qp);

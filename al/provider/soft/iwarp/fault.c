@@ -2,7 +2,7 @@
 
 #include <stddef.h>
 
-/* Where each form keeps the three flags that say which headers follow. */
+/* The three flags that say which headers follow, in the RFC's bit order and in siw's. */
 enum {
 	RFC_FLAGS = 0xe0,
 	SIW_FLAGS = 0x07
@@ -69,8 +69,9 @@ static enum iwarp_fault compose(unsigned layer, unsigned type, unsigned code)
 }
 
 /*
- * On little-endian hosts siw lays these fields out from the wrong end of each byte. The flags give
- * that away when any is set; otherwise the swapped reading wins only if it alone makes sense.
+ * On little-endian hosts siw lays these fields out from the wrong end of each byte. If any flag is
+ * set, its position shows which order was used. Otherwise assume the RFC's order, unless only the
+ * swapped order gives a known fault.
  */
 enum iwarp_fault ibal__iwarp_fault_decode(const unsigned char control[3])
 {

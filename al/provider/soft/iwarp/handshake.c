@@ -3,8 +3,9 @@
 #include "al/provider/soft/iwarp/tcp.h"
 
 /*
- * Never peer-to-peer: siw would put off reporting the connection until the RTR, and the kernel's
- * connection manager answers a close in that state with BUG(). An empty Write does as well unasked.
+ * Never asks for peer-to-peer mode. siw would then delay reporting the connection until the RTR
+ * message, and a close in that state hits a BUG() in the kernel's connection manager. We send an
+ * empty Write anyway, which has the same effect as an RTR.
  */
 struct mpa_hello ibal__iwarp_request(const struct iwarp_conn *conn)
 {
@@ -70,12 +71,12 @@ void ibal__iwarp_take_reply(struct iwarp_conn *conn)
 				reply.private_data_len;
 		conn->phase = IWARP_OPEN;
 		ibal__iwarp_establish(conn, reply.private_data, reply.private_data_len);
-		conn->unheard = true;
+		conn->peer_silent = true;
 		ibal__iwarp_frame_empty(conn);
 	}
 }
 
-/* Only an empty Send needs telling from the application's: the other two kinds do no harm. */
+/* Only an RTR that is an empty Send must be consumed here. An empty Write or Read is harmless. */
 bool ibal__iwarp_take_first(struct iwarp_conn *conn, const struct rdmap_segment *segment)
 {
 	if (conn->phase == IWARP_AWAIT_RTR)

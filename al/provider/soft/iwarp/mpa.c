@@ -148,7 +148,7 @@ struct mpa_hello ibal__mpa_answer(const struct mpa_hello *request, struct mpa_te
 	unsigned shared = request->rtr & terms->rtr;
 
 	terms->ord = lesser(terms->ord, request->ird);
-	/* With none in common, name one of ours: it is the initiator that gives up. */
+	/* If no kind is common to both, name one of ours: it is for the initiator to give up. */
 	terms->rtr = request->peer_to_peer ? cheapest_rtr(shared ? shared : terms->rtr) : 0;
 	return (struct mpa_hello){
 		.kind = MPA_REPLY,

@@ -17,8 +17,9 @@
 enum {
 	MPA_HELLO_MIN = 20,
 	MPA_HELLO_MAX = MPA_HELLO_MIN + 512,
-	MPA_PRIVATE_MAX = 508,	   /* fits in any hello; one that is not enhanced may bring 512 */
-	MPA_DEPTH_UNSAID = 0x3fff, /* as IRD or ORD: the applications agree on it themselves */
+	MPA_PRIVATE_MAX = 508, /* fits in any hello; one that is not enhanced can carry 512 */
+	/* as IRD or ORD: not negotiated by MPA, but left to the applications */
+	MPA_DEPTH_UNSAID = 0x3fff,
 
 	MPA_LENGTH_SIZE = 2, /* the DDP segment starts this far into a frame */
 	MPA_CRC_SIZE = 4,
@@ -49,12 +50,12 @@ struct mpa_hello {
 	bool peer_to_peer;
 	unsigned rtr; /* a set of enum mpa_rtr; empty unless peer_to_peer */
 	uint16_t ird; /* reads and atomics that its sender will serve at once */
-	uint16_t ord; /* and that it will issue; both parse as MPA_DEPTH_UNSAID if absent */
+	uint16_t ord; /* how many it will issue; both parse as MPA_DEPTH_UNSAID if absent */
 	const void *private_data; /* after parsing, points into the caller's buffer */
 	size_t private_data_len;
 };
 
-/* One end's limits going into a handshake, and its terms coming out. */
+/* Input to a handshake: this end's limits. Output: the negotiated values. */
 struct mpa_terms {
 	uint16_t ird, ord;
 	unsigned rtr; /* in: the kinds that this end handles; out: the one to use, or 0 */
@@ -110,7 +111,10 @@ struct mpa_builder {
 void ibal__mpa_frame_begin(struct mpa_builder *builder, uint8_t *frame, size_t header_len,
 			   size_t payload_len);
 
-/* Copies and checksums a piece of payload in one pass, so its owner may be writing to it. */
+/*
+ * Copies and checksums in one pass, so the CRC is right even if the application is writing to the
+ * payload.
+ */
 void ibal__mpa_frame_add(struct mpa_builder *builder, const void *piece, size_t len);
 
 /* Appends the padding and the CRC. Returns the size of the frame. */

@@ -10,8 +10,9 @@
 int ibal__iwarp_listen(struct cm_port *port, int backlog)
 {
 	/*
-	 * Peers that the layer has no room for wait in this queue. Past its end their SYNs are
-	 * dropped, which costs each a second or more, so let the system's limit be the one.
+	 * Connections that al/cm has no room for wait in the kernel's backlog. If that overflows,
+	 * their SYNs are dropped, which delays each by a second or more, so ask for the system's
+	 * maximum.
 	 */
 	int fd = ibal__tcp_listen(&port->address, backlog > SOMAXCONN ? backlog : SOMAXCONN);
 
@@ -28,7 +29,7 @@ void ibal__iwarp_unlisten(struct cm_port *port)
 }
 
 /* accept(2) passes on the network errors of the connection that it was about to return. */
-static bool is_the_peers_trouble(int err)
+static bool is_peer_error(int err)
 {
 	return err == -ECONNABORTED || err == -EPROTO || err == -ENETDOWN || err == -ENETUNREACH ||
 	       err == -EHOSTDOWN || err == -EHOSTUNREACH || err == -ENONET;
@@ -39,7 +40,7 @@ int ibal__iwarp_take(struct cm_port *port, struct cm_request *request)
 	int fd = ibal__tcp_accept(port->fd, &request->peer);
 
 	if (fd < 0)
-		return is_the_peers_trouble(fd) ? -ECONNABORTED : fd;
+		return is_peer_error(fd) ? -ECONNABORTED : fd;
 	request->private = calloc(1, sizeof(struct iwarp_request));
 	if (!request->private) {
 		ibal__tcp_reset(fd);
@@ -51,7 +52,7 @@ int ibal__iwarp_take(struct cm_port *port, struct cm_request *request)
 	return 0;
 }
 
-/* A socket that has sent nothing has room for the whole reply. */
+/* Nothing has been sent on this socket yet, so it has room for the whole reply. */
 static void send_refusal(const struct cm_request *request, const void *data, size_t length)
 {
 	const struct iwarp_request *state = request->private;
@@ -65,7 +66,7 @@ static void send_refusal(const struct cm_request *request, const void *data, siz
 	tcp_send(request->fd, bytes, ibal__mpa_hello_build(bytes, &reply));
 }
 
-/* It reads nothing past the request, so whatever follows is the connection's. */
+/* Reads nothing past the MPA request, leaving any further bytes for the connection. */
 int ibal__iwarp_read_request(struct cm_request *request)
 {
 	struct iwarp_request *state = request->private;
@@ -95,7 +96,7 @@ int ibal__iwarp_read_request(struct cm_request *request)
 
 void ibal__iwarp_drop(struct cm_request *request)
 {
-	/* Closing with input unread would reset the connection, perhaps ahead of a refusal. */
+	/* Closing with unread input would send a reset, which could overtake a rejection. */
 	ibal__tcp_discard(request->fd);
 	ibal__tcp_close(request->fd);
 	free(request->private);

@@ -1,4 +1,4 @@
-/* The table through which the layer connects soft QPs, and the making of a connection. */
+/* The cm_provider table for soft QPs, and the setup of a connection. */
 #include <stdlib.h>
 
 #include "al/core/class_ext.h"
@@ -12,7 +12,9 @@ static size_t max_private_data(const struct adapter *adapter, enum cm_message me
 	return MPA_PRIVATE_MAX;
 }
 
-/* MPA_DEPTH_UNSAID is past the device's limit too. */
+/*
+ * MPA_DEPTH_UNSAID needs no special case: it is above the device's limit, like any excessive depth.
+ */
 static struct cm_depths read_depths(const struct cm_request *request, const struct adapter *adapter)
 {
 	const struct iwarp_request *state = request->private;
@@ -27,7 +29,7 @@ static void free_conn(struct iwarp_conn *conn)
 	free(conn);
 }
 
-/* The buffer is ready for the hello. */
+/* Also allocates the transmit buffer, for the hello. */
 static struct iwarp_conn *new_conn(struct cm_conn *cm)
 {
 	uint32_t ird = min_u32(cm->path.responder_resources, SOFT_MAX_RD_ATOMIC);
@@ -56,7 +58,7 @@ static void frame_hello(struct iwarp_conn *conn, struct mpa_hello hello)
 	conn->tx.buffer.end = ibal__mpa_hello_build(conn->tx.buffer.block, &hello);
 }
 
-/* From here on a poll of the QP's CQ, on any thread, drives the connection. */
+/* Once this returns, any thread that polls the QP's CQ also drives the connection. */
 static int attach(struct iwarp_conn *conn)
 {
 	struct cm_conn *cm = conn->cm;
@@ -68,7 +70,9 @@ static int attach(struct iwarp_conn *conn)
 	return 0;
 }
 
-/* Returns only local errors. What the peer or the route says at once is left in conn->tx.error. */
+/*
+ * Returns only local errors. An immediate error from the peer or the route goes in conn->tx.error.
+ */
 static int dial(struct iwarp_conn *conn)
 {
 	const struct cm_conn *cm = conn->cm;
@@ -98,7 +102,10 @@ static int cannot_connect(const struct cm_conn *cm, int err)
 			      ibal__address_text(&cm->local).text, ibal__strerror(err));
 }
 
-/* A socket that is still connecting refuses the request as a full one would: it needs no phase. */
+/*
+ * A socket that is still connecting gives EAGAIN, like a full one, so that needs no phase of its
+ * own.
+ */
 static int start_connect(struct cm_conn *cm)
 {
 	struct iwarp_conn *conn = new_conn(cm);

@@ -129,7 +129,7 @@ static uint8_t choose_quote(enum iwarp_fault fault, const uint8_t *frame, size_t
 	const uint8_t *bytes = frame + MPA_LENGTH_SIZE;
 	size_t len = get_be16(frame), header_size;
 
-	/* Nothing in a frame that MPA refused can be believed. */
+	/* A frame that failed MPA's checks cannot be trusted, so quote none of it. */
 	if (fault >= MPA_FAULT_LOST || fault == RDMAP_FAULT_LOCAL || fault == DDP_FAULT_LOCAL)
 		return 0;
 	header_size = ddp_header_size(ddp_is_tagged(bytes, len));
@@ -279,7 +279,7 @@ enum iwarp_fault ibal__rdmap_receive(struct rdmap_sequence *received, const uint
 
 	if (!fault)
 		fault = ibal__rdmap_parse(frame + MPA_LENGTH_SIZE, len, segment);
-	/* A Terminate is believed whatever its number: refusing it would only hide the cause. */
+	/* Accept a Terminate whatever its MSN: refusing it would only hide the cause. */
 	if (fault || segment->ddp.tagged || segment->opcode == RDMAP_TERMINATE)
 		return fault;
 	return ibal__ddp_follow(&received->queues[segment->ddp.queue], &segment->ddp,

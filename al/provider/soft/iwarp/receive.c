@@ -1,6 +1,6 @@
 /*
- * Acting on the peer's frames. Each is whole and has passed its CRC in private memory, and then
- * every other check, before a byte of it is placed.
+ * Handles the peer's frames. No byte is placed until the whole frame is in private memory and has
+ * passed its CRC and every other check.
  */
 #include <arpa/inet.h>
 #include <string.h>
@@ -94,7 +94,7 @@ static enum iwarp_fault on_immediate(struct iwarp_conn *conn, const struct rdmap
 {
 	struct iwarp_rx *rx = &conn->rx;
 
-	/* A receive that is already taken is being filled by a Send whose segments were empty. */
+	/* If a receive is already taken, a Send is in progress whose segments so far were empty. */
 	if (rx->has_immediate || conn->qp->taken)
 		return RDMAP_FAULT_STREAM;
 	rx->has_immediate = true;
@@ -126,7 +126,7 @@ static enum iwarp_fault on_request(struct iwarp_conn *conn, const struct rdmap_s
 	enum iwarp_fault fault;
 	void *memory = NULL;
 
-	/* An empty Read may be the RTR, which needs no depth. */
+	/* An empty Read may be the RTR message, which is allowed even with an IRD of 0. */
 	if (conn->response_tail - conn->response_head > conn->response_mask ||
 	    (!conn->terms.ird && (is_atomic || read->size)))
 		return DDP_FAULT_NO_BUFFER;
@@ -142,12 +142,15 @@ static enum iwarp_fault on_request(struct iwarp_conn *conn, const struct rdmap_s
 	else
 		owed->read = *read;
 	conn->response_tail++;
-	/* At once, so that a Read seldom sees the Writes that follow it. */
+	/* Respond at once, so that a Read seldom sees the effect of Writes that follow it. */
 	ibal__iwarp_frame(conn);
 	return IWARP_OK;
 }
 
-/* Answers come in order, and prove that what was sent before has arrived. NULL: none is due. */
+/*
+ * Returns the oldest outstanding Read or atomic, or NULL. Responses arrive in order and prove that
+ * the earlier requests were received, so this completes those first.
+ */
 static const struct soft_send *oldest_fetch(struct iwarp_conn *conn)
 {
 	const struct soft_qp *qp = conn->qp;
@@ -224,7 +227,10 @@ static enum iwarp_fault on_response(struct iwarp_conn *conn, const struct rdmap_
 	return IWARP_OK;
 }
 
-/* Returns a fault that no completion reports. With one that does, it ends the connection itself. */
+/*
+ * Returns a fault for the caller to send in a Terminate. If the fault also fails a work request,
+ * this function ends the connection itself and returns IWARP_OK.
+ */
 static enum iwarp_fault act_on(struct iwarp_conn *conn, const struct rdmap_segment *segment,
 			       const uint8_t *frame)
 {
@@ -253,10 +259,12 @@ static enum iwarp_fault act_on(struct iwarp_conn *conn, const struct rdmap_segme
 	}
 }
 
-/* The peer needs no nudge now. The push that follows sets the timer again, if there is need. */
+/*
+ * The peer has sent a frame, so it needs no nudge. The next push restarts the timer if necessary.
+ */
 static void cancel_nudge(struct iwarp_conn *conn)
 {
-	conn->unheard = false;
+	conn->peer_silent = false;
 	conn->stall.ticking = false;
 	ibal_task_set_timer(&conn->cm->task, -1);
 }
@@ -275,7 +283,7 @@ void ibal__iwarp_deliver(struct iwarp_conn *conn)
 			return;
 		buffer->start += size;
 		conn->stall.rx = 0;
-		if (unlikely(conn->unheard))
+		if (unlikely(conn->peer_silent))
 			cancel_nudge(conn);
 		fault = ibal__rdmap_receive(&conn->rx.sequence, frame, &segment);
 		if (likely(!fault))

@@ -15,7 +15,7 @@
 #define DISCARD_SIZE 16384
 #define DISCARDS_PER_CALL 256
 
-/* Every option here is a refinement, so a kernel that lacks one is no reason to fail. */
+/* No option here is essential, so a kernel that lacks one is no reason to fail. */
 static void set_option(int fd, int level, int name, int value)
 {
 	setsockopt(fd, level, name, &value, sizeof(value));
@@ -80,7 +80,10 @@ int ibal__tcp_open(sa_family_t family, const union cm_address *source)
 		return -errno;
 	if (source->any.sa_family == AF_UNSPEC)
 		return fd;
-	/* A port that is chosen at the connect need only be free towards that one peer. */
+	/*
+	 * If connect() chooses the port, rather than bind(), it need only be unused towards that
+	 * peer.
+	 */
 	if (cm_address_port(source))
 		set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
 	else

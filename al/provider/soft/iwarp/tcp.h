@@ -7,7 +7,7 @@
 
 #include "al/provider/address.h"
 
-/* These three return a descriptor. listen fills in a port of 0. */
+/* These three return a descriptor. If the address has port 0, listen stores the port chosen. */
 int ibal__tcp_listen(union cm_address *address, int backlog);
 int ibal__tcp_accept(int listener, union cm_address *peer);
 /* A socket to connect with. source may be AF_UNSPEC. */
@@ -15,7 +15,7 @@ int ibal__tcp_open(sa_family_t family, const union cm_address *source);
 
 union cm_address ibal__tcp_local_address(int fd);
 
-/* From here on the peer sees a reset if the process dies, and a dead host is noticed. */
+/* Sets options so that the peer sees a reset if this process dies, and a dead host is detected. */
 void ibal__tcp_tune(int fd, uint8_t traffic_class);
 
 /* Throws input away. Returns whether the peer has closed or reset, so that no more will come. */
@@ -23,7 +23,7 @@ bool ibal__tcp_discard(int fd);
 /* Whether the peer has acknowledged all that was sent, the FIN too. */
 bool ibal__tcp_is_delivered(int fd);
 
-/* These two act on the connection itself, even if a forked child holds the descriptor too. */
+/* These two end the connection even if a forked child also has the descriptor open. */
 void ibal__tcp_reset(int fd);
 void ibal__tcp_close(int fd);
 

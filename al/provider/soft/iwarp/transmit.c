@@ -1,12 +1,12 @@
 /*
- * Turning the send queue, and the answers that the peer is owed, into frames. Payload is copied and
- * checksummed in one pass, so its owner may be writing to it.
+ * Builds frames from the send queue and from the responses owed to the peer. Payload is copied and
+ * checksummed in one pass, so the CRC is right even if the application is writing to it.
  */
 #include <arpa/inet.h>
 
 #include "al/provider/soft/iwarp/conn.h"
 
-/* A segment may bring an Immediate with it, and a Terminate must always fit after that. */
+/* A segment may need an Immediate message with it, and a Terminate must always fit after that. */
 #define SPARE_ROOM ((size_t)2 * RDMAP_CONTROL_FRAME_MAX)
 
 enum step {
@@ -15,7 +15,7 @@ enum step {
 	NO_ROOM,
 };
 
-/* false also if it ends the connection, for want of memory. */
+/* If out of memory, ends the connection and returns false. */
 static bool has_room(struct iwarp_conn *conn, size_t payload_len)
 {
 	struct iwarp_buffer *buffer = &conn->tx.buffer;
@@ -46,7 +46,7 @@ static void append_span(struct iwarp_conn *conn, struct rdmap_segment *segment,
 	conn->tx.buffer.end += ibal__mpa_frame_end(&builder);
 }
 
-/* No key is checked for no bytes, but some adapters refuse a key of 0 even so. */
+/* The key of a zero-length Write is not checked, but some adapters refuse a key of 0 even so. */
 void ibal__iwarp_frame_empty(struct iwarp_conn *conn)
 {
 	struct rdmap_segment segment = { .opcode = RDMAP_WRITE,
@@ -125,7 +125,7 @@ static void append_data(struct iwarp_conn *conn, const struct soft_send *send,
 		append_immediate(conn, send);
 }
 
-/* Checks a whole request before any of it leaves, and maps all of its buffers. */
+/* Validates a whole request before any of it is sent, and maps all of its buffers. */
 static enum ibv_wc_status check_request(const struct iwarp_conn *conn, const struct soft_send *send,
 					struct soft_span *span)
 {
@@ -141,7 +141,10 @@ static enum ibv_wc_status check_request(const struct iwarp_conn *conn, const str
 									  : IBV_WC_LOC_PROT_ERR;
 }
 
-/* A request that is to fail, even by ibal_soft_fail_send(), waits for those before it to finish. */
+/*
+ * A request that must fail, even by ibal_soft_fail_send(), first waits for the earlier ones to
+ * finish.
+ */
 static bool may_start(struct iwarp_conn *conn, const struct soft_send *send, struct soft_span *span)
 {
 	const struct iwarp_tx *tx = &conn->tx;
@@ -160,7 +163,10 @@ static bool may_start(struct iwarp_conn *conn, const struct soft_send *send, str
 	return false;
 }
 
-/* It waits for those before it, so that it completes at once, and is never flushed once done. */
+/*
+ * A local operation waits for the earlier requests. It then completes as soon as it is executed, so
+ * it cannot take effect and still be reported as flushed.
+ */
 static enum step execute_local(struct iwarp_conn *conn, const struct soft_send *send)
 {
 	struct iwarp_tx *tx = &conn->tx;

@@ -1,6 +1,7 @@
 /*
- * Moving bytes between the buffers and the socket. The dispatcher, a post and a poll all do it, a
- * bounded amount at a time; the watch is level-triggered, so what one leaves the dispatcher finds.
+ * Moves bytes between the buffers and the socket. The dispatcher, a post and a poll all do this, a
+ * bounded amount at a time. The socket's watch is level-triggered, so the dispatcher picks up
+ * whatever they leave.
  */
 #include <limits.h>
 #include <stdlib.h>
@@ -30,7 +31,7 @@ static int watch(struct remote *remote)
 			       IBAL_TASK_READABLE | (writes ? IBAL_TASK_WRITABLE : 0));
 }
 
-/* As on a wire, a QP whose peer has gone finds out only if it has something to send. */
+/* As on a real fabric, a QP finds out that its peer has gone only when it has something to send. */
 static void disconnect(struct remote *remote)
 {
 	unwatch(remote);
@@ -56,7 +57,9 @@ static bool write_out(struct remote *remote)
 	} else if (errno == EAGAIN) {
 		return false;
 	} else {
-		/* The link ends when the input runs out, which may hold the peer's last responses.
+		/*
+		 * End the link only after reading all input, which may contain the peer's last
+		 * responses.
 		 */
 		shutdown(remote->socket.fd, SHUT_RDWR);
 	}
@@ -112,7 +115,9 @@ static void lose_peer(struct remote *remote)
 	struct soft_qp *qp = remote->qp;
 
 	disconnect(remote);
-	/* Only a flush gives back an SRQ's buffer. A send that is queued fails first, and says why.
+	/*
+	 * The QP must fail, because only a flush returns the SRQ buffer that it has taken. Let a
+	 * queued send fail first, since its status gives the reason.
 	 */
 	ibal__remote_frame_requests(remote);
 	if (qp->ibv.srq && qp->taken)
@@ -164,7 +169,7 @@ static void progress(struct soft_qp *qp)
 	transmit(remote);
 }
 
-/* A send that waits for the peer must not time out while the peer's word lies unread. */
+/* Read first if a send is waiting for the peer: it must not time out while a reply lies unread. */
 static void kick(struct soft_qp *qp)
 {
 	struct remote *remote = qp->link.remote;
@@ -175,7 +180,7 @@ static void kick(struct soft_qp *qp)
 		transmit(remote);
 }
 
-/* The receive is taken now, so that on an SRQ no other QP has it by the time of the resend. */
+/* Take the receive now, or on an SRQ another QP could use it before the peer resends. */
 static void refilled(struct soft_qp *qp)
 {
 	struct remote *remote = qp->link.remote;
@@ -188,8 +193,8 @@ static void refilled(struct soft_qp *qp)
 }
 
 /*
- * The peer must learn how its last requests went, even if the socket is full. Linux lets the buffer
- * grow to twice its default size, which leaves room for a whole batch.
+ * The peer must get the results of its last requests, even if the socket is full. Linux lets the
+ * send buffer grow to twice its default size, which leaves room for a whole batch.
  */
 static void shutdown_link(struct soft_qp *qp)
 {
@@ -199,7 +204,7 @@ static void shutdown_link(struct soft_qp *qp)
 	if (remote->socket.fd >= 0 && iwarp_buffer_borrow(&remote->out, qp->dev)) {
 		ibal__remote_frame_owed(remote);
 		if (qp->link.cut)
-			remote_say(remote, REMOTE_CUT, 0);
+			remote_append_control(remote, REMOTE_CUT, 0);
 		setsockopt(remote->socket.fd, SOL_SOCKET, SO_SNDBUF, &most, sizeof(most));
 		write_out(remote);
 	}

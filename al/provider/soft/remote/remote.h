@@ -2,7 +2,7 @@
  * The transport that links a QP to one in another process, over a Unix socket of their own.
  *
  *	drive.c		the socket's I/O, and who drives it
- *	requester.c	this QP's requests, and what the peer says of them
+ *	requester.c	this QP's requests, and the peer's responses
  *	responder.c	the peer's requests
  *	wire.c		the frames
  *	socket.c	finding the peer
@@ -11,7 +11,7 @@
  * stops reading, since acknowledgements come on the same socket, and it stores no request. So it
  * skips one that it cannot take yet, and all that follow, and later asks for them again.
  *
- * The QP's lock guards all of it. Whatever can fail the QP also closes the socket, gives back the
+ * The QP's lock guards all of it. Failing the QP also closes the socket, gives back the
  * buffers and flushes the requests.
  */
 #ifndef AL_PROVIDER_SOFT_REMOTE_REMOTE_H
@@ -22,16 +22,18 @@
 #include "al/provider/soft/remote/socket.h"
 #include "al/provider/soft/remote/wire.h"
 
-/* The most to frame for one write. A socket that is closing can be made to take this much more. */
+/*
+ * The most bytes framed for one write. shutdown_link() can make a full socket take this much more.
+ */
 #define REMOTE_BATCH_SIZE ((size_t)4 * (REMOTE_PAYLOAD_MAX + 2 * REMOTE_OVERHEAD_MAX))
 
 struct remote_requester {
 	uint32_t next;	  /* the index in the send queue of the next request to frame */
 	uint32_t offset;  /* and how many of its bytes have been framed */
-	uint32_t window;  /* how many requests may be out at once */
-	uint32_t fetches; /* reads and atomics that are out */
-	uint32_t fetched; /* bytes of the oldest */
-	bool paused;	  /* the peer has no receive */
+	uint32_t window;  /* how many requests may be outstanding at once */
+	uint32_t fetches; /* outstanding reads and atomics */
+	uint32_t fetched; /* bytes received for the oldest of those */
+	bool paused;	  /* the peer has no receive posted (RNR) */
 	uint8_t rnr_timer;
 	bool owes_restart;
 };
@@ -46,8 +48,8 @@ enum remote_intake {
 
 struct remote_responder {
 	enum remote_intake intake;
-	bool unfinished; /* the request has more bytes to come, or to be answered with */
-	uint32_t offset; /* how many have */
+	bool unfinished; /* more bytes of the request are to be received, or sent in response */
+	uint32_t offset; /* bytes received or sent so far */
 	uint32_t owed_acks;
 	enum ibv_wc_status owed_status; /* of the request after those, unless IBV_WC_SUCCESS */
 	struct soft_send request;
@@ -63,18 +65,18 @@ struct remote {
 };
 
 /*
- * Each half frames what is due and fits, and acts on the frames of the other half of the peer.
- * Acting returns false if the frame breaks the protocol.
+ * The requester and the responder each have one function that frames what is due and fits, and one
+ * that handles a frame from the peer. The second returns false if the frame breaks the protocol.
  */
 void ibal__remote_frame_requests(struct remote *remote);
 bool ibal__remote_take_response(struct remote *remote, const struct remote_frame *frame);
-/* Forgets that requests are out, so that the oldest is the next to be tried. */
+/* Goes back to the oldest incomplete request, so that it and all later ones are sent again. */
 void ibal__remote_rewind(struct remote *remote);
 
 void ibal__remote_frame_responses(struct remote *remote);
 bool ibal__remote_take_request(struct remote *remote, const struct remote_frame *frame,
 			       const struct soft_send *request);
-/* Frames the acknowledgements and the status that are owed. The buffer has a block. */
+/* Frames the pending acknowledgements and status. The output buffer must have a block. */
 void ibal__remote_frame_owed(struct remote *remote);
 
 /* Whether that much payload and a few frames without any can be appended. It can fail the QP. */
@@ -99,7 +101,8 @@ static inline void remote_append(struct remote *remote, const struct remote_fram
 		ibal__remote_build(remote->out.block + remote->out.end, frame, request, payload);
 }
 
-static inline void remote_say(struct remote *remote, enum remote_kind kind, uint32_t value)
+static inline void remote_append_control(struct remote *remote, enum remote_kind kind,
+					 uint32_t value)
 {
 	remote_append(remote, &(struct remote_frame){ .kind = kind, .value = value }, NULL, NULL);
 }

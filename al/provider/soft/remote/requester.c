@@ -1,4 +1,4 @@
-/* Sending the QP's requests, and completing each when the peer has said how it went. */
+/* Sends the QP's requests, and completes each when the peer reports its result. */
 #include "al/provider/soft/remote/remote.h"
 #include "al/provider/soft/request.h"
 
@@ -13,7 +13,10 @@ static const struct soft_send *oldest(const struct remote *remote)
 	return soft_send_at(remote->qp, remote->qp->sq.head);
 }
 
-/* The window starts again at one, or a peer that is short of receives would be sent each often. */
+/*
+ * The window restarts at one. Otherwise a peer that is short of receives would be sent each request
+ * many times.
+ */
 void ibal__remote_rewind(struct remote *remote)
 {
 	remote->requester = (struct remote_requester){ .next = remote->qp->sq.head, .window = 1 };
@@ -32,7 +35,10 @@ static enum ibv_wc_status check(struct remote *remote, const struct soft_send *s
 	return remote->requester.paused ? IBV_WC_RNR_RETRY_EXC_ERR : IBV_WC_SUCCESS;
 }
 
-/* A request that cannot be sent waits for those before it. Then it fails, or waits for the peer. */
+/*
+ * A request that cannot be sent first waits for the earlier ones. Then it fails, or waits for the
+ * peer.
+ */
 static bool may_send(struct remote *remote, const struct soft_send *send, struct soft_span *span)
 {
 	const struct remote_requester *self = &remote->requester;
@@ -43,7 +49,7 @@ static bool may_send(struct remote *remote, const struct soft_send *send, struct
 	if (earlier >= self->window || (self->fetches && (send->flags & IBV_SEND_FENCE)))
 		return false;
 	if (unlikely(!self->offset && qp->planned_errors[SOFT_SENDS].nth == earlier + 1)) {
-		/* The completion gets the planned status on its way to the CQ. */
+		/* The injected error replaces this status on the way to the CQ. */
 		if (!earlier)
 			ibal__soft_send_complete(qp, IBV_WC_SUCCESS);
 		return false;
@@ -55,7 +61,7 @@ static bool may_send(struct remote *remote, const struct soft_send *send, struct
 	return status == IBV_WC_SUCCESS;
 }
 
-/* It waits for those before it, which may yet have to be sent again. */
+/* A local operation waits for the earlier requests, because they may have to be sent again. */
 static bool execute_local(struct remote *remote, const struct soft_send *send)
 {
 	struct soft_qp *qp = remote->qp;
@@ -91,7 +97,7 @@ static bool frame_next(struct remote *remote)
 	if (!may_send(remote, send, &span) || !remote_has_room(remote, frame.length))
 		return false;
 	if (self->owes_restart)
-		remote_say(remote, REMOTE_RESTART, 0);
+		remote_append_control(remote, REMOTE_RESTART, 0);
 	self->owes_restart = false;
 	remote_narrow(&span, self->offset, frame.length);
 	remote_append(remote, &frame, send, &span);
@@ -159,7 +165,10 @@ static bool take_not_ready(struct remote *remote, uint32_t rnr_timer)
 {
 	if (rnr_timer > SOFT_MAX_TIMER_CODE || soft_fetches(oldest(remote)->opcode))
 		return false;
-	/* With no retries it fails here, even if REMOTE_RESEND is the next frame. */
+	/*
+	 * If no RNR retries are allowed, the request fails here, even if the next frame is
+	 * REMOTE_RESEND.
+	 */
 	ibal__remote_rewind(remote);
 	remote->requester.paused = true;
 	remote->requester.rnr_timer = (uint8_t)rnr_timer;

@@ -1,11 +1,11 @@
 /*
- * Carrying out the peer's requests. A request is admitted again for each of its frames, because its
- * memory may have been deregistered since the last.
+ * Executes the peer's requests. Access is checked again for each frame of a request, because its
+ * memory may have been deregistered since the previous one.
  */
 #include "al/provider/soft/remote/remote.h"
 #include "al/provider/soft/request.h"
 
-static void turn_down(struct remote *remote, enum ibv_wc_status status)
+static void reject_request(struct remote *remote, enum ibv_wc_status status)
 {
 	struct remote_responder *self = &remote->responder;
 
@@ -23,7 +23,7 @@ static bool admit(struct remote *remote, struct soft_span *target)
 	target->count = 0;
 	status = soft_admit(remote->qp, &remote->responder.request, target);
 	if (unlikely(status != IBV_WC_SUCCESS))
-		turn_down(remote, status);
+		reject_request(remote, status);
 	return status == IBV_WC_SUCCESS;
 }
 
@@ -43,11 +43,11 @@ void ibal__remote_frame_owed(struct remote *remote)
 	struct remote_responder *self = &remote->responder;
 
 	if (self->owed_acks)
-		remote_say(remote, REMOTE_ACK, self->owed_acks);
+		remote_append_control(remote, REMOTE_ACK, self->owed_acks);
 	if (self->owed_status == IBV_WC_RNR_RETRY_EXC_ERR)
-		remote_say(remote, REMOTE_NOT_READY, remote->qp->attr.min_rnr_timer);
+		remote_append_control(remote, REMOTE_NOT_READY, remote->qp->attr.min_rnr_timer);
 	else if (self->owed_status != IBV_WC_SUCCESS)
-		remote_say(remote, REMOTE_NAK, self->owed_status);
+		remote_append_control(remote, REMOTE_NAK, self->owed_status);
 	self->owed_acks = 0;
 	self->owed_status = IBV_WC_SUCCESS;
 }
@@ -82,7 +82,7 @@ void ibal__remote_frame_responses(struct remote *remote)
 	if ((self->owed_acks || self->owed_status != IBV_WC_SUCCESS) && remote_has_room(remote, 0))
 		ibal__remote_frame_owed(remote);
 	if (self->intake == REMOTE_BUSY && !is_answering(self) && remote_has_room(remote, 0)) {
-		remote_say(remote, REMOTE_RESEND, 0);
+		remote_append_control(remote, REMOTE_RESEND, 0);
 		self->intake = REMOTE_RESTARTING;
 	}
 }
@@ -112,7 +112,7 @@ static void begin(struct remote *remote, const struct remote_frame *frame,
 	self->offset = 0;
 	self->unfinished = true;
 	if (unlikely(frame->value != remote->qp->attr.rq_psn))
-		turn_down(remote, IBV_WC_RETRY_EXC_ERR);
+		reject_request(remote, IBV_WC_RETRY_EXC_ERR);
 	else if (soft_fetches(request->opcode))
 		ibal__remote_frame_responses(remote);
 	else

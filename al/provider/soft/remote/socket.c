@@ -8,13 +8,14 @@
 #include "al/provider/soft/parts.h"
 
 #define SOCKET_FLAGS (SOCK_NONBLOCK | SOCK_CLOEXEC)
-/* One would do for the peer, but anyone can connect, and waits here until it is turned away. */
+/* The peer needs only one entry, but any process can connect, and occupies one until rejected. */
 #define BACKLOG 128
 #define OVERFLOW_UID 65534
 
 /*
- * A forked child closes every socket, or it would hide its parent's death from the peers. The lock
- * is innermost, and is held while a descriptor is open that the list does not lead to.
+ * A forked child closes every socket; otherwise peers would not notice if its parent died. No other
+ * lock is taken under this one. It is held whenever a descriptor is open but not yet reachable from
+ * the list.
  */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct list sockets = { .next = &sockets, .prev = &sockets };
@@ -54,7 +55,9 @@ static void watch_forks(void)
 	atfork_error = pthread_atfork(lock_sockets, unlock_sockets, close_in_child);
 }
 
-/* Closing would not do: a child that is being spawned has the descriptor until its exec. */
+/*
+ * close() alone is not enough: a child that is being spawned shares the descriptor until its exec.
+ */
 static void hang_up(int *fd)
 {
 	if (*fd >= 0)
@@ -69,8 +72,8 @@ static uint64_t mix(uint64_t hash, uint64_t word)
 }
 
 /*
- * Every user can list the names. They are hashes, so that one does not give away the GIDs, and with
- * them the names that later QPs will need. The 1 is the version of the frames and packets.
+ * Any user can list abstract socket names. They are hashes so that they do not reveal the GIDs,
+ * from which the names of later QPs could be predicted. The 1 is the version of the wire format.
  */
 static socklen_t address_of(uint64_t hash, struct sockaddr_un *address)
 {
@@ -96,7 +99,9 @@ socklen_t ibal__remote_address(const struct remote_end *listener, const struct r
 
 static bool is_own_user(const struct ucred *peer, uid_t own)
 {
-	/* A user namespace shows all users that it does not map as this one. kill() knows better.
+	/*
+	 * A user namespace reports every unmapped user as OVERFLOW_UID. kill() checks the real
+	 * identity.
 	 */
 	return peer->uid == own && (own != OVERFLOW_UID || (peer->pid > 0 && !kill(peer->pid, 0)));
 }
@@ -123,7 +128,7 @@ static int listen_for(struct remote_socket *sock, const struct remote_end *own,
 	return 0;
 }
 
-/* It is no error if the peer is not listening: fd then stays closed. */
+/* It is not an error if the peer is not listening: fd then stays closed. */
 static int call(struct remote_socket *sock, const struct remote_end *own,
 		const struct remote_end *peer)
 {
@@ -143,7 +148,7 @@ static int call(struct remote_socket *sock, const struct remote_end *own,
 	return 0;
 }
 
-/* The peer's connection, if it is in the backlog, replaces any that there is. */
+/* Accepts the peer's connection if it is in the backlog. That replaces any existing connection. */
 static int answer(struct remote_socket *sock)
 {
 	for (int i = 0; i <= BACKLOG; i++) {
@@ -169,8 +174,9 @@ static bool is_greater(const struct remote_end *a, const struct remote_end *b)
 }
 
 /*
- * Each end listens before it calls, so at least one call gets through. If both do, the lesser end's
- * connection is the one to keep: the greater end refuses further calls, and then looks for it.
+ * Each end listens before it connects, so at least one connect succeeds. If both do, the one made
+ * by the end with the lesser address is kept: the greater end stops taking connections, and then
+ * checks its backlog for that one.
  */
 static int meet(struct remote_socket *sock, const struct remote_end *own,
 		const struct remote_end *peer)
@@ -294,6 +300,8 @@ ssize_t ibal__remote_receive(const struct remote_socket *sock, void *bytes, size
 	if (!first || first->cmsg_type != SCM_CREDENTIALS)
 		return 0;
 	memcpy(&sender, CMSG_DATA(first), sizeof(sender));
-	/* Unlike a connection, a datagram bears its sender's real user ID. */
+	/*
+	 * Unlike a connection, a datagram carries its sender's real user ID, not the effective one.
+	 */
 	return is_own_user(&sender, getuid()) ? got : 0;
 }

@@ -1,9 +1,9 @@
 /*
- * What two linked QPs say over their socket. No I/O and no allocation.
+ * The frames that two linked QPs exchange over their socket. No I/O and no allocation.
  *
- * The frames are MPA's, with no handshake. RDMAP's headers will not do inside them: they have no
- * acknowledgement, and do not give a message's length before its first byte is placed. Instead each
- * frame starts with a kind (1 byte) and a value (4), and a request goes on with its opcode (1),
+ * The framing is MPA's, with no handshake. RDMAP's headers are unsuitable, because they have no
+ * acknowledgement and do not give a message's length before its first byte is placed. Instead each
+ * frame starts with a kind (1 byte) and a value (4). A request continues with its opcode (1),
  * whether it is solicited (1), its length (4), rkey (4), immediate data (4), remote address (8) and
  * the two operands of an atomic (8 each). Any payload follows. Numbers are big-endian.
  */
@@ -22,13 +22,13 @@ enum remote_kind {
 	REMOTE_RESTART, /* the reply to REMOTE_RESEND: stop skipping requests */
 
 	/* From the responder. Each is about the oldest request that is not complete. */
-	REMOTE_ACK,	  /* value: this many sends and writes are in place */
+	REMOTE_ACK,	  /* value: this many sends and writes have been executed */
 	REMOTE_ANSWER,	  /* the next bytes of a read or an atomic */
 	REMOTE_NOT_READY, /* it found no receive; value: min_rnr_timer */
 	REMOTE_NAK,	  /* it has failed; value: its status */
 	REMOTE_RESEND,	  /* it was skipped, like all after it, and can now be taken */
 
-	REMOTE_CUT, /* the QP is to fail, as the sender has */
+	REMOTE_CUT, /* the sender's QP has failed, and the receiver's must fail too */
 	REMOTE_KINDS,
 };
 
