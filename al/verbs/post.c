@@ -481,6 +481,8 @@ COLD int ibal__post_recover(enum wr_id_kind kind, struct poster *poster, const s
 	if (bad != copies) {
 		/* The device has some of the chain. If it names no request, it may have any. */
 		queue->ops->failed(queue, closed ? IBV_WC_WR_FLUSH_ERR : IBV_WC_GENERAL_ERR);
+		/* No probe may follow: its success would vouch for sends that were never queued. */
+		store_relaxed(&poster->signaled, tail);
 		if (bad)
 			ibal__cq_flush(queue,
 				       first + (size_t)((const char *)bad - (const char *)copies) /

@@ -357,3 +357,17 @@ TEST(a_silent_tail_that_never_ran_comes_back_flushed)
 	}
 	rig_close(rig);
 }
+
+TEST(no_probe_vouches_for_a_chain_of_which_the_device_may_have_only_a_part)
+{
+	const struct scene scene =
+		join_scene(rig_open_device("soft:queued-refusal", NULL), lazy(DEPTH, NEVER));
+
+	/* The device queues the first write, drops the others, and names none of them. */
+	require_ok(ibal_soft_fail(scene.rig->dev, IBAL_SOFT_POST_SEND, 1, 1, -EPERM));
+	require_ok(post_writes(&scene, 3, 0));
+	rig_destroy(&scene.sender->watch);
+	require_eq(scene.sender->sends.returned, 3);
+	require_only_flushes(scene.sender);
+	rig_close(scene.rig);
+}
