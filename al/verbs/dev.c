@@ -230,9 +230,11 @@ static void run(void *arg, unsigned reasons)
 						.status = -ENODEV,
 						.verbs = IBV_EVENT_DEVICE_FATAL };
 	struct dev *dev = arg;
+	struct ibal_task *unfinished ON_EXIT(defer_on_exit) = &dev->task;
 
 	(void)reasons;
 	ibal__inbox_deliver(&dev->inbox, INBOX_SIZE, dev, dev->on_event);
+	unfinished = NULL;
 	if (!dev->lost || dev->loss_told)
 		return;
 	dev->loss_told = true;

@@ -20,6 +20,13 @@ struct inbox {
 
 void ibal__inbox_add(struct inbox *inbox, enum ibv_event_type type, uint8_t port);
 
+/* For ON_EXIT in a task, so that a throw leaves no work behind. Clear *task once none is left. */
+static inline void defer_on_exit(struct ibal_task *const *task)
+{
+	if (*task)
+		ibal_task_defer(*task);
+}
+
 /* For the rest, the caller holds no lock. */
 
 /* Delivers up to that many events. The object is pinned. */

@@ -16,6 +16,7 @@ static void run(void *arg, unsigned reasons)
 {
 	static const struct ibal_event writable = { .type = IBAL_EVENT_WRITABLE };
 	struct srq *srq = arg;
+	struct ibal_task *unfinished ON_EXIT(defer_on_exit) = &srq->task;
 	int left = RECLAIMS_PER_RUN;
 
 	if (reasons & IBAL_TASK_TIMER)
@@ -23,11 +24,11 @@ static void run(void *arg, unsigned reasons)
 	/* Once it is closing, the rest must wait until on_closing has run. */
 	while (left && gate_is_open(ibal_obj_handle(srq)) && reclaim_batch(srq))
 		left--;
-	if (!left)
-		ibal_task_defer(&srq->task);
 	ibal__inbox_deliver(&srq->inbox, INBOX_SIZE, srq, srq->on_event);
 	if (ibal__shared_take_writable(&srq->shared))
 		ibal__event_deliver(srq, srq->on_event, &writable);
+	if (left)
+		unfinished = NULL;
 }
 
 static void raise_event(void *state, enum ibv_event_type type)

@@ -326,6 +326,41 @@ TEST(an_srqs_on_reclaim_may_throw)
 	});
 }
 
+TEST(a_live_srq_reclaims_the_rest_after_a_throw)
+{
+	throwing_from(RECLAIM, [] {
+		ibal_srq_attr attr = {};
+		ibal_srq_t srq;
+
+		open_world(IBAL_CQ_MANUAL);
+		attr.on_reclaim = on_reclaim;
+		require_ok(ibal_srq_create(world.pd, &attr, &srq));
+		create_qps(IBAL_CQ_MANUAL, srq);
+		link_qps();
+		for (; world.posted < REQUESTS; world.posted++) {
+			const ibv_recv_wr wr = { world.posted, nullptr, &world.sge, 1 };
+
+			require_ok(ibal_srq_post_recv(srq, &wr));
+		}
+		post_sends(world.qps[0], REQUESTS);
+		require_ok(ibal_destroy(world.qps[1].obj));
+		await([] { return world.back == REQUESTS; });
+		close_world();
+	});
+}
+
+TEST(a_device_tells_of_its_loss_after_a_throw_from_an_earlier_event)
+{
+	throwing_from(EVENT, [] {
+		open_world(IBAL_CQ_DISPATCH);
+		require_ok(ibal_soft_raise(world.dev.obj, IBV_EVENT_PORT_ERR));
+		require_ok(ibal_soft_unplug(world.dev));
+		await([] { return world.events[IBAL_EVENT_DEVICE_LOST]; });
+		close_world();
+		require_eq(world.events[IBAL_EVENT_VERBS], 1);
+	});
+}
+
 TEST(a_devices_on_event_may_throw)
 {
 	throwing_from(EVENT, [] {
