@@ -76,6 +76,11 @@ enum pin_outcome {
 	PIN_TOO_LATE, /* the entry has the handle, and must be erased */
 };
 
+/*
+ * Comes before a thread's first pin of any kind, and arranges to unpin when the thread exits. From
+ * then on ibal__fence_all_threads() reaches the thread.
+ */
+void ibal__record_register(void);
 /* Follows a pin_fast() that did not hold. late is its entry after PIN_TOO_LATE, else NULL. */
 int ibal__pin_slow(ibal_obj_t handle, enum pin_kind kind, struct pin_entry *late);
 int ibal__unpin_slow(ibal_obj_t handle);

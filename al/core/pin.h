@@ -22,8 +22,6 @@ void ibal__counted_drop_all(bool release);
 
 /* pin_record.c: the records of all threads. */
 
-/* Comes before a thread's first pin of any kind, and arranges to unpin when the thread exits. */
-void ibal__record_register(void);
 /* Has the dispatchers of one mode read this thread's record, which has a free entry. */
 void ibal__record_list(enum pin_mode mode);
 /* Whether asymmetric pins can be had in this process. */

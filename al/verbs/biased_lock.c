@@ -59,6 +59,7 @@ lock_hold ibal__biased_lock_slow(struct biased_lock *lock, bool seeks_bias)
 	const uintptr_t thread = this_thread();
 	lock_hold hold = biased_lock_try(lock, thread);
 
+	assume(lock);
 	/* For biased_lock_again(), whose last hold may have earned the bias. */
 	if (hold)
 		return hold;
@@ -80,5 +81,7 @@ lock_hold ibal__biased_lock_slow(struct biased_lock *lock, bool seeks_bias)
 
 lock_hold ibal__biased_lock_briefly(struct biased_lock *lock)
 {
+	/* A thread that has never pinned can have a dead one's id, and with it the bias. */
+	ibal__record_register();
 	return biased_lock_as(lock, false);
 }

@@ -197,7 +197,7 @@ int ibal__shared_complete(struct queue *queue, const struct ibv_wc *wc)
 {
 	struct srq_member *member = &queue->member;
 	struct shared_queue *shared = member->shared;
-	/* A thread that only tears down must not earn the bias: it may never have pinned. */
+	/* Any thread may reap, and one that only tears down has no use for the bias. */
 	lock_hold hold = biased_lock_as(&shared->lock, false);
 	struct shared_record *record = free_list_find(&shared->records, wc->wr_id);
 

@@ -1,5 +1,6 @@
 /* Teardown where a seccomp filter refuses membarrier(), from the start or after the open. */
 #include "al/core/class_ext.h"
+#include "al/verbs/biased_lock.h"
 #include "tests/unit/core_kit.h"
 
 #include <linux/filter.h>
@@ -83,18 +84,25 @@ TEST(with_membarrier_and_mprotect_refused_after_the_open_teardown_finishes)
 	require_teardown_finishes(true);
 }
 
-static void *wait_without_any_barrier(void *arg)
-{
-	static const struct ibal_class cls = { .name = "handshake" };
-	struct probe *probe = arg;
-	void *state;
+static const struct ibal_class handshake = { .name = "handshake" };
 
+static void *need_a_barrier_and_have_none(void *state)
+{
 	refuse(SYS_membarrier);
 	refuse(SYS_mprotect);
 	refuse(SYS_sched_setaffinity);
-	require_ok(ibal_obj_new(&cls, &probe->obj, 1, NULL, &state));
 	require(ibal__fences_are_asymmetric(state));
 	require_eq(ibal__fence_all_threads(state), -EPERM);
+	return NULL;
+}
+
+static void *wait_without_any_barrier(void *arg)
+{
+	struct probe *probe = arg;
+	void *state;
+
+	require_ok(ibal_obj_new(&handshake, &probe->obj, 1, NULL, &state));
+	need_a_barrier_and_have_none(state);
 	ibal_obj_abort(state);
 	require_eq(ibal_destroy_wait(probe->obj, 10), -ETIMEDOUT);
 	require_contains(ibal_last_error(), "counted_pins");
@@ -111,5 +119,20 @@ TEST(with_membarrier_and_its_substitutes_refused_teardown_says_why_and_is_retrie
 	require_ok(ibal_unpin(probe.obj));
 	kit_join(kit_spawn(wait_without_any_barrier, &probe));
 	kit_await(al, &probe.destroyed, 1);
+	kit_close(al);
+}
+
+/* A new thread can have the id of a dead one, and with it a bias that it never earned. */
+TEST(the_barrier_is_not_skipped_for_a_thread_that_has_taken_a_biased_lock_and_never_pinned)
+{
+	ibal_t al = kit_open_attr(&(struct ibal_attr){ 0 });
+	struct biased_lock lock = { 0 };
+	void *state;
+
+	require_ok(ibal_obj_new(&handshake, &al.obj, 1, NULL, &state));
+	ibal__biased_lock_init(&lock, state, false);
+	biased_unlock(ibal__biased_lock_briefly(&lock));
+	kit_join(kit_spawn(need_a_barrier_and_have_none, state));
+	ibal_obj_abort(state);
 	kit_close(al);
 }
