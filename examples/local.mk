@@ -13,3 +13,5 @@ check_PROGRAMS += examples/hello
 examples_hello_SOURCES = examples/hello.c
 check_PROGRAMS += examples/two-processes
 examples_two_processes_SOURCES = examples/two_processes.c
+check_PROGRAMS += examples/ud-pingpong
+examples_ud_pingpong_SOURCES = examples/ud_pingpong.c

@@ -12,6 +12,7 @@ explore_scenarios += tests/explore/scenarios/bias.c
 explore_scenarios += tests/explore/scenarios/keys.c
 explore_scenarios += tests/explore/scenarios/lending.c
 explore_scenarios += tests/explore/scenarios/silent.c
+explore_scenarios += tests/explore/scenarios/datagram.c
 explore_scenarios += tests/explore/scenarios/pool.c
 explore_scenarios += tests/explore/scenarios/listener.c
 explore_scenarios += tests/explore/scenarios/connecting.c

@@ -509,3 +509,134 @@ TEST(only_a_link_to_another_process_needs_a_descriptor_and_can_be_retried_withou
 	rig_close(rig);
 	finish(child, 0);
 }
+
+/* ---- UD and UC ---- */
+
+/* More datagrams than a socket holds, on any system. */
+#define BURST 600
+
+static struct end *ud_end(struct rig *rig)
+{
+	return rig_qp(rig, &(struct ibal_qp_attr){
+				   .cap = { .max_send_wr = BURST, .max_recv_wr = BURST },
+				   .type = IBV_QPT_UD });
+}
+
+static void send_datagrams(struct end *end, const struct ibal_qp_addr *to, size_t count)
+{
+	struct ibv_send_wr wr = { .opcode = IBV_WR_SEND };
+	struct ibal_ah_info info;
+	ibal_ah_t ah;
+
+	require_ok(ibal_ah_create_from_addr(end->qp, to, NULL, &ah));
+	require_ok(ibal_ah_get_info(ah, &info));
+	wr.wr.ud.ah = ibal_ah_native(ah);
+	wr.wr.ud.remote_qpn = info.remote_qpn;
+	for (size_t i = 0; i < count; i++) {
+		wr.wr_id = end->sends.posted;
+		require_ok(end_post_send(end, &wr));
+	}
+}
+
+/* Both processes join the group, and the parent sends to it before the child drives its end. */
+static void join_and_receive(pid_t parent, bool sends)
+{
+	struct ibal_mcast_attr attr = { .gid.raw = { 0xff } };
+	struct rig *rig = open_rig();
+	struct end *end = ud_end(rig);
+	struct ibal_qp_addr group;
+	ibal_mcast_t mcast;
+
+	attr.gid.global.interface_id = (__be64)parent;
+	require_ok(ibal_mcast_join(end->qp, &attr, &mcast));
+	require_ok(ibal_mcast_get_addr(mcast, &group));
+	for (size_t i = 0; i < BURST; i++)
+		require_ok(end_recv(end, 64));
+	meet();
+	if (sends)
+		send_datagrams(end, &group, BURST);
+	meet();
+	require_eq(await_recv(end, BURST - 1)->wc.status, IBV_WC_SUCCESS);
+	rig_close(rig);
+}
+
+static void be_a_member(void)
+{
+	join_and_receive(getppid(), false);
+}
+
+TEST(a_burst_of_multicasts_waits_for_a_member_in_another_process)
+{
+	const pid_t child = start(be_a_member);
+
+	join_and_receive(getpid(), true);
+	finish(child, 0);
+}
+
+static void be_deaf(void)
+{
+	struct rig *rig = open_rig();
+
+	swap_addresses(ud_end(rig));
+	meet();
+	rig_close(rig);
+}
+
+TEST(datagrams_to_a_process_that_reads_none_are_lost_and_their_sends_complete)
+{
+	const pid_t child = start(be_deaf);
+	struct rig *rig = open_rig();
+	struct end *end = ud_end(rig);
+	const struct ibal_qp_addr peer = swap_addresses(end);
+
+	send_datagrams(end, &peer, BURST);
+	require_eq(await_send(end, BURST - 1)->wc.status, IBV_WC_SUCCESS);
+	rig_close(rig);
+	meet();
+	finish(child, 0);
+}
+
+#define UC_LENGTH ((size_t)100003)
+
+/* It only polls, so neither its socket nor its timer has a dispatcher. */
+static void move_over_uc(bool sends)
+{
+	struct rig *rig = open_rig();
+	struct queue *queue = rig_cq(rig, &(struct ibal_cq_attr){ .mode = IBAL_CQ_MANUAL });
+	const struct ibal_qp_attr attr = { .send_cq = queue->cq, .type = IBV_QPT_UC };
+	struct end *idle = rig_qp(rig, &attr), *end = linked_end(rig, &attr);
+	struct buffer *buffer = rig_buffer(rig, UC_LENGTH);
+	struct ibv_sge sge = buffer_sge(buffer, 0, UC_LENGTH);
+
+	if (sends)
+		paint(buffer->bytes, UC_LENGTH, 5);
+	else
+		require_ok(
+			end_post_recv(end, &(struct ibv_recv_wr){ .sg_list = &sge, .num_sge = 1 }));
+	/* With two QPs, this parks both in the CQ's epoll set. */
+	require_eq(ibal_cq_process(queue->cq, 1), 0);
+	meet();
+	if (sends)
+		require_ok(end_post_send(end, &(struct ibv_send_wr){ .sg_list = &sge,
+								     .num_sge = 1,
+								     .opcode = IBV_WR_SEND }));
+	meet();
+	while (!end->sends.returned && !end->recvs.returned)
+		require_ge(ibal_cq_process(queue->cq, 1), 0);
+	require_painted(buffer->bytes, UC_LENGTH, 5);
+	require_eq(idle->recvs.returned, 0);
+	rig_close(rig);
+}
+
+static void receive_over_uc(void)
+{
+	move_over_uc(false);
+}
+
+TEST(a_long_uc_message_crosses_between_processes_that_only_poll)
+{
+	const pid_t child = start(receive_over_uc);
+
+	move_over_uc(true);
+	finish(child, 0);
+}

@@ -29,6 +29,7 @@ struct scene {
 	ibal_cq_t cq;
 	ibal_srq_t srq;
 	ibal_qp_t qp;
+	enum ibv_qp_type type; /* of the QPs that calls make */
 	ibal_obj_t stale;
 	struct sockaddr_in own;		 /* with port 0 */
 	struct sockaddr_storage address; /* of a listener */
@@ -44,6 +45,8 @@ struct scene {
 		ibal_cq_t cq;
 		ibal_srq_t srq;
 		ibal_qp_t qp;
+		ibal_ah_t ah;
+		ibal_mcast_t mcast;
 		ibal_pool_t pool;
 		ibal_listener_t listener;
 		ibal_stream_t stream;
@@ -56,7 +59,8 @@ struct call {
 	/* bad is 0, or says which argument to spoil. */
 	int (*make)(struct scene *scene, int bad);
 	int bad_arguments;
-	bool takes_request, connects, makes_instance;
+	bool takes_request, connects, makes_instance, needs_ud;
+	enum ibv_qp_type type;
 };
 
 static void on_callback(void *context)
@@ -107,6 +111,8 @@ static void open_scene(struct scene *scene, const struct call *call)
 	require_ok(ibal_cq_create(scene->dev, NULL, &scene->cq));
 	require_ok(ibal_srq_create(scene->pd, NULL, &scene->srq));
 	qp_attr.send_cq = scene->cq;
+	qp_attr.type = call->needs_ud ? IBV_QPT_UD : IBV_QPT_RC;
+	scene->type = call->type;
 	require_ok(ibal_qp_create(scene->pd, &qp_attr, &scene->qp));
 	/* The model has no rdma_cm. */
 	if (MODEL(model_step))
@@ -403,6 +409,7 @@ static int make_qp_on(struct scene *scene, int bad, ibal_srq_t srq)
 		.cap.max_send_wr = bad == 3 ? UINT32_MAX : 0,
 		.port = bad == 4 ? 99 : 0,
 		.path = { .set = bad == 5 ? IBAL_PATH_RETRY_COUNT : 0, .retry_count = 99 },
+		.type = scene->type,
 	};
 
 	return ibal_qp_create(scene->pd, &attr, &scene->made.qp);
@@ -422,6 +429,40 @@ TEST(a_failed_qp_create_changes_nothing)
 {
 	sweep_call((struct call){ .make = make_qp, .bad_arguments = 5 });
 	sweep_call((struct call){ .make = make_qp_on_srq, .bad_arguments = 5 });
+}
+
+static int make_ah(struct scene *scene, int bad)
+{
+	const struct ibal_obj_attr attr = obj_attr(scene, bad);
+	struct ibal_qp_addr addr;
+	const int err = ibal_qp_get_addr(scene->qp, &addr);
+
+	addr.bytes[0] ^= bad == 2;
+	return err ? err : ibal_ah_create_from_addr(scene->qp, &addr, &attr, &scene->made.ah);
+}
+
+static int make_mcast(struct scene *scene, int bad)
+{
+	const struct sockaddr_in group = { .sin_family = AF_INET,
+					   .sin_addr.s_addr =
+						   htonl(239U << 24 | (uint32_t)getpid()) };
+	const struct ibal_mcast_attr attr = {
+		.obj = obj_attr(scene, bad),
+		.address = (const struct sockaddr *)(bad == 2 ? &scene->own : &group),
+	};
+
+	return ibal_mcast_join(scene->qp, &attr, &scene->made.mcast);
+}
+
+TEST(a_failed_create_of_a_ud_or_uc_qp_an_ah_or_a_membership_changes_nothing)
+{
+	if (MODEL(model_step) || !strncmp(rig_device_name(), "siw", 3))
+		test_skip("%s has only RC QPs", rig_device_name());
+	sweep_call((struct call){ .make = make_qp, .bad_arguments = 5, .type = IBV_QPT_UC });
+	sweep_call((struct call){ .make = make_qp, .bad_arguments = 5, .type = IBV_QPT_UD });
+	sweep_call((struct call){ .make = make_qp_on_srq, .type = IBV_QPT_UD });
+	sweep_call((struct call){ .make = make_ah, .bad_arguments = 2, .needs_ud = true });
+	sweep_call((struct call){ .make = make_mcast, .bad_arguments = 2, .needs_ud = true });
 }
 
 static struct ibv_cq_ex *create_native_cq(struct ibv_context *device,

@@ -9,7 +9,7 @@ sweep_wrapped = -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=aligned_al
 	-Wl,--wrap=socket,--wrap=accept4,--wrap=pthread_create,--wrap=pthread_setspecific \
 	-Wl,--wrap=ibv_get_device_list,--wrap=ibv_open_device,--wrap=ibv_create_comp_channel \
 	-Wl,--wrap=ibv_alloc_pd,--wrap=ibv_reg_mr_iova2,--wrap=ibv_create_cq \
-	-Wl,--wrap=ibv_create_srq,--wrap=ibv_create_qp
+	-Wl,--wrap=ibv_create_srq,--wrap=ibv_create_qp,--wrap=ibv_create_ah,--wrap=ibv_attach_mcast
 
 tests_sweep_sweep_SOURCES = tests/sweep/life.c
 tests_sweep_sweep_SOURCES += tests/sweep/creating.c

@@ -67,6 +67,10 @@ WRAP(struct ibv_srq *, ibv_create_srq, (struct ibv_pd *pd, struct ibv_srq_init_a
      ENOMEM, NULL, pd, attr)
 WRAP(struct ibv_qp *, ibv_create_qp, (struct ibv_pd *pd, struct ibv_qp_init_attr *attr),
      ENOMEM, NULL, pd, attr)
+WRAP(struct ibv_ah *, ibv_create_ah, (struct ibv_pd *pd, struct ibv_ah_attr *attr),
+     ENOMEM, NULL, pd, attr)
+WRAP(int, ibv_attach_mcast, (struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid),
+     ENOMEM, ENOMEM, qp, gid, lid)
 
 #ifdef HAVE_RDMACM
 #include <rdma/rdma_cma.h>

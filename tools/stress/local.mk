@@ -35,6 +35,7 @@ stress_sources += tools/stress/scenarios/close_both.c
 stress_sources += tools/stress/scenarios/connect.c
 stress_sources += tools/stress/scenarios/connect_storm.c
 stress_sources += tools/stress/scenarios/cq_destroy.c
+stress_sources += tools/stress/scenarios/datagram.c
 stress_sources += tools/stress/scenarios/dispatch.c
 stress_sources += tools/stress/scenarios/handshake.c
 stress_sources += tools/stress/scenarios/hot.c

@@ -36,6 +36,8 @@ struct node {
 		ibal_cq_t cq;
 		ibal_srq_t srq;
 		ibal_qp_t qp;
+		ibal_ah_t ah;
+		ibal_mcast_t mcast;
 		ibal_listener_t listener;
 		ibal_stream_t stream;
 	} handle;

@@ -21,6 +21,9 @@ static const char *obstacle(unsigned flags)
 
 	if ((flags & NEEDS_SRQ) && !world.limits.max_srq)
 		return "the device has no SRQs";
+	if ((flags & NEEDS_DATAGRAMS) &&
+	    (!world.limits.max_ah || world.info.transport == IBV_TRANSPORT_IWARP))
+		return "the device has no UD QPs";
 	if ((flags & NEEDS_ADDRESS) && !has_address)
 		return "needs --address";
 	if ((flags & NEEDS_PAIRS) && !(world.info.features & IBAL_DEV_LINK) && !has_address)

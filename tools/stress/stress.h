@@ -86,6 +86,7 @@ enum scenario_flag {
 	FOR_CONNECT = 1 << 5,
 	KEEPS_ITS_DEVICE = 1 << 6, /* --faults does not unplug it */
 	LONG_ROUNDS = 1 << 7,	   /* so that slow growth within one instance shows */
+	NEEDS_DATAGRAMS = 1 << 12,
 };
 
 struct scenario {

@@ -1,4 +1,7 @@
-/* TCP within the explorer's memory. A port is the whole address, and bytes arrive at once. */
+/*
+ * TCP within the explorer's memory. A port is the whole address, and bytes arrive at once. There is
+ * no other process, so a Unix datagram socket never receives, and has nobody to send to.
+ */
 #include "tests/explore/runtime/file.h"
 
 #include <netinet/in.h>
@@ -11,7 +14,7 @@
 
 struct socket {
 	uint16_t port;
-	bool listening, closed;
+	bool listening, closed, is_datagram;
 	bool finished; /* it has sent its FIN */
 	bool broken;   /* by a reset, or a refusal */
 	int error;     /* that the next call reports */
@@ -66,6 +69,8 @@ static uint32_t poll_socket(const struct file *file)
 {
 	const struct socket *socket = file->socket, *peer = socket->peer;
 
+	if (socket->is_datagram)
+		return EPOLLOUT;
 	if (socket->listening)
 		return first_waiting(socket) ? EPOLLIN : 0;
 	if (socket->broken || !peer)
@@ -112,9 +117,25 @@ static void store_address(const struct socket *socket, struct sockaddr_in *addre
 
 int __wrap_socket(int family, int type, int protocol)
 {
-	require_msg(family == AF_INET && type & SOCK_STREAM && type & SOCK_NONBLOCK && !protocol,
-		    "the explorer has only non-blocking TCP over IPv4");
-	return open_socket(new_socket());
+	struct socket *socket = new_socket();
+
+	socket->is_datagram = family == AF_UNIX && type & SOCK_DGRAM;
+	require_msg((socket->is_datagram || (family == AF_INET && type & SOCK_STREAM)) &&
+			    type & SOCK_NONBLOCK && !protocol,
+		    "the explorer has only TCP over IPv4 and Unix datagrams, both non-blocking");
+	return open_socket(socket);
+}
+
+ssize_t __wrap_sendto(int fd, const void *bytes, size_t size, int flags,
+		      const struct sockaddr *address, socklen_t address_size)
+{
+	(void)fd;
+	(void)bytes;
+	(void)size;
+	(void)flags;
+	(void)address;
+	(void)address_size;
+	return fail_with(ECONNREFUSED);
 }
 
 int __wrap_setsockopt(int fd, int level, int name, const void *value, socklen_t size)
@@ -129,7 +150,8 @@ int __wrap_setsockopt(int fd, int level, int name, const void *value, socklen_t 
 
 int __wrap_bind(int fd, const struct sockaddr_in *address, socklen_t size)
 {
-	file_enter(fd, &socket_kind, "bind", CALLER);
+	if (ENTER(fd, "bind")->is_datagram)
+		return 0;
 	require_msg(size == sizeof(*address) && !address->sin_port, "the explorer chooses ports");
 	return 0;
 }
