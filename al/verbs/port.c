@@ -33,6 +33,9 @@ int ibal__port_query(struct port *port, struct dev *dev, uint8_t number)
 	port->number = number;
 	if (!trouble)
 		return err;
+	/* The ports of a lost device are down too. */
+	if (dev->lost)
+		return ibal__dev_check(dev);
 	if (provider->find_active_port)
 		active = provider->find_active_port(&dev->adapter, number, name);
 	if (active)

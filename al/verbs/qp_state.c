@@ -604,7 +604,10 @@ static int modify_native(struct qp *qp, const struct ibv_qp_attr *attr, int mask
 	return err;
 }
 
-/* A UD QP has no peer to wait for. */
+/*
+ * A UD QP has no peer to wait for. Nobody has its number yet, so its state moves last, and the
+ * teardown after a failure waits for no flush.
+ */
 static int start_datagrams(struct qp *qp)
 {
 	struct ibv_qp_attr attr = {
@@ -623,9 +626,9 @@ static int start_datagrams(struct qp *qp)
 	if (!err)
 		err = modify_native(qp, &attr, IBV_QP_STATE);
 	attr.qp_state = IBV_QPS_RTS;
-	if (!err && lock_and_move(qp, QP_RTR))
-		err = modify_native(qp, &attr, IBV_QP_STATE | IBV_QP_SQ_PSN);
 	if (!err)
+		err = modify_native(qp, &attr, IBV_QP_STATE | IBV_QP_SQ_PSN);
+	if (!err && lock_and_move(qp, QP_RTR))
 		lock_and_move(qp, QP_RTS);
 	return ibal__dev_result(qp->dev, err, "move the QP to RTS");
 }

@@ -76,13 +76,13 @@ IBAL_MUST_CHECK int ibal_soft_get_info(ibal_dev_t dev, struct ibal_soft_info *in
 
 /* What the library asks of a device. */
 enum ibal_soft_call {
-	IBAL_SOFT_CREATE,    /* of a PD, CQ, SRQ or QP */
+	IBAL_SOFT_CREATE,    /* of a PD, CQ, SRQ, QP, AH or membership */
 	IBAL_SOFT_REGISTER,  /* of an MR */
 	IBAL_SOFT_MODIFY,    /* of a QP: creating one makes one such call, and linking two */
 	IBAL_SOFT_POST_SEND, /* each request counts, so a chain can be refused midway */
 	IBAL_SOFT_POST_RECV, /* likewise, to a QP or an SRQ */
 	IBAL_SOFT_POLL,	     /* a poll that finds entries; they are lost */
-	IBAL_SOFT_DESTROY,   /* of a PD, MR, CQ, SRQ or QP, which then keeps working */
+	IBAL_SOFT_DESTROY,   /* of any of those or an MR, which then keeps working */
 };
 
 #define IBAL_SOFT_FOREVER UINT32_MAX
@@ -100,7 +100,8 @@ int ibal_soft_fail(ibal_dev_t dev, enum ibal_soft_call call, uint32_t nth, uint3
  */
 int ibal_soft_fail_randomly(ibal_dev_t dev, uint32_t one_in);
 
-/* The nth send or receive to finish from now gets a bad status, which ends the QP. */
+/* The nth send or receive to finish from now gets a bad status. It ends the QP, except for a UC or
+ * UD send. */
 int ibal_soft_fail_send(ibal_qp_t qp, uint32_t nth, enum ibv_wc_status status);
 int ibal_soft_fail_recv(ibal_qp_t qp, uint32_t nth, enum ibv_wc_status status);
 

@@ -517,9 +517,9 @@ TEST(only_a_link_to_another_process_needs_a_descriptor_and_can_be_retried_withou
 
 static struct end *ud_end(struct rig *rig)
 {
-	return rig_qp(rig, &(struct ibal_qp_attr){
-				   .cap = { .max_send_wr = BURST, .max_recv_wr = BURST },
-				   .type = IBV_QPT_UD });
+	return rig_qp(rig,
+		      &(struct ibal_qp_attr){ .cap = { .max_send_wr = BURST, .max_recv_wr = BURST },
+					      .type = IBV_QPT_UD });
 }
 
 static void send_datagrams(struct end *end, const struct ibal_qp_addr *to, size_t count)

@@ -55,6 +55,7 @@ struct unreliable {
 	unsigned groups;
 	int epoll_fd; /* of the sockets of all its endpoints */
 
+	bool blocked;	    /* by a full socket */
 	uint32_t sent;	    /* bytes of the oldest send */
 	unsigned next_seat; /* of a multicast that a full socket has interrupted */
 	uint64_t deaf;	    /* the last socket name to have used up the patience */
@@ -270,25 +271,6 @@ static struct header header_for(const struct soft_qp *qp, const struct soft_send
 	return header;
 }
 
-/*
- * No event says when another process's socket has room again, so the dispatcher retries by a timer,
- * and a poll whenever it finds its CQ empty: the QP's own socket is writable all the while.
- */
-static void set_blocked(struct soft_qp *qp, bool blocked)
-{
-	const struct unreliable *self = qp->transport_state;
-	const uint32_t events = blocked ? EPOLLOUT : EPOLLIN;
-
-	if (blocked)
-		ibal_task_set_timer(&qp->link.task, RETRY_MS);
-	else
-		soft_stop_waiting(qp);
-	if (qp->awaited == events)
-		return;
-	ibal__soft_qp_await(qp, qp->fd, 0);
-	ibal__soft_qp_await(qp, blocked ? self->own.socket.fd : self->epoll_fd, events);
-}
-
 /* Returns false if the packet is to be tried again. */
 static bool send_to_socket(struct soft_qp *qp, uint64_t name, const struct packet *packet,
 			   size_t size)
@@ -307,7 +289,8 @@ static bool send_to_socket(struct soft_qp *qp, uint64_t name, const struct packe
 	} else if (!full && name == self->deaf) {
 		self->deaf = 0;
 	}
-	set_blocked(qp, waits);
+	if (!waits)
+		soft_stop_waiting(qp);
 	return !waits;
 }
 
@@ -362,7 +345,7 @@ static void complete(struct soft_qp *qp, enum ibv_wc_status status)
 	struct unreliable *self = qp->transport_state;
 
 	self->sent = self->next_seat = 0;
-	set_blocked(qp, false);
+	soft_stop_waiting(qp);
 	if (status != IBV_WC_SUCCESS)
 		qp->state = IBV_QPS_SQE;
 	ibal__soft_send_complete(qp, status);
@@ -394,6 +377,25 @@ static bool send_packet(struct soft_qp *qp, const struct soft_send *send)
 	return true;
 }
 
+/*
+ * No event says when another process's socket has room again. So a poll retries whenever the QP's
+ * own socket is writable. That is nearly always, so the dispatcher goes by a timer meanwhile.
+ */
+static void set_blocked(struct soft_qp *qp, bool blocked)
+{
+	struct unreliable *self = qp->transport_state;
+	struct epoll_event event = { blocked ? EPOLLIN | EPOLLOUT : EPOLLIN, { &self->own } };
+
+	if (blocked)
+		ibal_task_set_timer(&qp->link.task, RETRY_MS);
+	if (blocked == self->blocked)
+		return;
+	self->blocked = blocked;
+	epoll_ctl(self->epoll_fd, EPOLL_CTL_MOD, self->own.socket.fd, &event);
+	if (ibal_task_watch(&qp->link.task, self->epoll_fd, blocked ? 0 : IBAL_TASK_READABLE))
+		ibal__soft_link_cut(qp);
+}
+
 static void kick(struct soft_qp *qp)
 {
 	while (qp->state == IBV_QPS_RTS && soft_ring_count(&qp->sq)) {
@@ -404,10 +406,11 @@ static void kick(struct soft_qp *qp)
 		if (status != IBV_WC_SUCCESS || qp->planned_errors[SOFT_SENDS].nth == 1)
 			complete(qp, status);
 		else if (!send_packet(qp, send))
-			return;
+			break;
 	}
 	while (qp->state == IBV_QPS_SQE && soft_ring_count(&qp->sq))
 		complete(qp, IBV_WC_WR_FLUSH_ERR);
+	set_blocked(qp, qp->state == IBV_QPS_RTS && soft_ring_count(&qp->sq));
 }
 
 /* ---- The QP and its endpoints ---- */
@@ -423,15 +426,10 @@ static void progress(struct soft_qp *qp)
 	kick(qp);
 }
 
-static void stop_sending(struct soft_qp *qp)
-{
-	set_blocked(qp, false);
-}
-
 static const struct soft_transport transport = {
 	.kick = kick,
 	.progress = progress,
-	.shutdown = stop_sending,
+	.shutdown = soft_stop_waiting,
 };
 
 static void run(void *arg, unsigned reasons)
