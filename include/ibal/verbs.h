@@ -329,8 +329,6 @@ struct ibal_ah_info {
 };
 IBAL_MUST_CHECK int ibal_ah_get_info(ibal_ah_t ah, struct ibal_ah_info *info);
 
-struct sockaddr;
-
 struct ibal_mcast_attr {
 	struct ibal_obj_attr obj;
 	const struct sockaddr *address; /* the group's IPv4 or IPv6 address; NULL: use gid */
