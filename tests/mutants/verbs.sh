@@ -204,6 +204,24 @@ a_full_ring_that_ends_silent_is_caught() {
 	explorer_finds 'has no room' a_queue_that_silent_sends_have_filled_empties_by_itself
 }
 
+# ---- Datagrams ----
+
+a_post_that_lets_go_of_its_ah_early_is_caught() {
+	mutate al/verbs/post.c 'poster->ahs[poster->ah_count++] = handle;' 'ibal_unpin(handle);'
+	explorer_finds 'broken promise|use after free|data race' \
+		a_post_is_refused_or_else_holds_its_closing_ah
+}
+
+a_post_that_leaves_recovery_to_the_dispatcher_is_caught() {
+	mutate al/verbs/qp.c 'load_relaxed(&queue->poster.suspect)' 0
+	explorer_finds 'broken promise' a_send_that_follows_a_failed_one_finds_the_qp_recovered
+}
+
+a_refused_chain_that_keeps_its_ahs_is_caught() {
+	mutate al/verbs/post.c 'i < poster->ah_count' 'i < 0'
+	test_fails contract a_refused_chain_holds_none_of_its_ahs_and_an_accepted_one_all
+}
+
 # ---- The end of a QP ----
 
 a_teardown_that_trusts_the_device_to_flush_is_caught() {
