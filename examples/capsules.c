@@ -78,6 +78,12 @@ static void on_event(ibal_obj_t obj, const struct ibal_event *event, void *conte
 }
 
 /* With no on_reclaim, the QP's buffers go back to the pool by themselves. */
+static int attach_pool(ibal_qp_t qp, void *context)
+{
+	(void)context;
+	return ibal_pool_attach_qp(pool, qp);
+}
+
 static void on_request(ibal_connreq_t request, const struct ibal_peer *peer, void *context)
 {
 	const struct ibal_qp_attr attr = {
@@ -89,13 +95,10 @@ static void on_request(ibal_connreq_t request, const struct ibal_peer *peer, voi
 		.on_event = on_event,
 		.addr_change_events = true,
 	};
-	ibal_qp_t qp;
 
 	(void)context;
 	printf("the client serves %u reads at once\n", peer->initiator_depth);
-	must(ibal_qp_create(pd, &attr, &qp));
-	must(ibal_pool_attach_qp(pool, qp));
-	must(ibal_qp_accept(qp, request, NULL));
+	must(ibal_connreq_accept(request, pd, &attr, attach_pool, NULL));
 }
 
 /* This is the place to choose huge pages, or memory on the device's NUMA node. */

@@ -75,29 +75,45 @@ static void on_event(ibal_obj_t qp, const struct ibal_event *event, void *contex
 	ibal_destroy(al.obj);
 }
 
-static void make_end(struct end *end, uint8_t port)
+static int prepare(ibal_qp_t qp, void *context)
 {
-	struct ibal_mr_attr mr_attr = { .addr = &end->inbox,
-					.length = sizeof(end->inbox),
-					.access = IBV_ACCESS_LOCAL_WRITE };
-	struct ibal_qp_attr qp_attr = { .obj.context = end,
-					.send_cq = cq,
-					.port = port,
-					.on_completion = on_completion,
-					.on_event = on_event };
+	struct end *end = context;
+	struct ibal_mr_attr attr = { .addr = &end->inbox,
+				     .length = sizeof(end->inbox),
+				     .access = IBV_ACCESS_LOCAL_WRITE };
 	ibal_mr_t mr;
 
-	must(ibal_mr_create(pd, &mr_attr, &mr));
+	end->qp = qp;
+	must(ibal_mr_create(pd, &attr, &mr));
 	must(ibal_mr_keys(mr, &end->lkey, NULL));
-	must(ibal_qp_create(pd, &qp_attr, &end->qp));
 	expect(end);
+	return 0;
+}
+
+static struct ibal_qp_attr qp_attr(struct end *end)
+{
+	return (struct ibal_qp_attr){ .obj.context = end,
+				      .send_cq = cq,
+				      .on_completion = on_completion,
+				      .on_event = on_event };
 }
 
 static void on_request(ibal_connreq_t request, const struct ibal_peer *peer, void *context)
 {
+	const struct ibal_qp_attr attr = qp_attr(&server);
+
+	(void)peer;
 	(void)context;
-	make_end(&server, peer->port);
-	must(ibal_qp_accept(server.qp, request, NULL));
+	must(ibal_connreq_accept(request, pd, &attr, prepare, NULL));
+}
+
+static void call(const struct sockaddr *address)
+{
+	const struct ibal_qp_attr attr = qp_attr(&client);
+
+	must(ibal_qp_create(pd, &attr, &client.qp));
+	prepare(client.qp, &client);
+	must(ibal_qp_connect(client.qp, address, NULL));
 }
 
 static void start(const struct sockaddr_in *own)
@@ -111,10 +127,9 @@ static void start(const struct sockaddr_in *own)
 	must(ibal_dev_open(al, NULL, NULL, &dev));
 	must(ibal_pd_create(dev, NULL, &pd));
 	must(ibal_cq_create(dev, NULL, &cq));
-	make_end(&client, 0);
 	must(ibal_listener_create(dev.obj, &attr, &listener));
 	must(ibal_listener_get_addr(listener, &address));
-	must(ibal_qp_connect(client.qp, (const struct sockaddr *)&address, NULL));
+	call((const struct sockaddr *)&address);
 }
 
 /* The descriptor is level-triggered, so one bounded call is enough, and fair to other handles. */

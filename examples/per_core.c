@@ -128,25 +128,30 @@ static void on_destroyed(void *context)
 	conns_freed++;
 }
 
-static ibal_qp_t new_conn(uint8_t port)
+static struct ibal_qp_attr new_conn(void)
 {
 	struct conn *conn = calloc(1, sizeof(*conn));
-	struct ibal_qp_attr attr = {
-		.obj = { .context = conn, .on_closing = on_closing, .on_destroyed = on_destroyed },
-		.send_cq = this_core->cq,
-		.port = port,
-		.on_completion = on_completion,
-		.on_reclaim = on_reclaim,
-		.on_event = on_event,
-	};
 
 	if (!conn)
 		die("out of memory");
 	conn->core = this_core;
 	conn->inbox = &host.memory[conns_made++];
-	must(ibal_qp_create(this_core->pd, &attr, &conn->qp));
+	return (struct ibal_qp_attr){
+		.obj = { .context = conn, .on_closing = on_closing, .on_destroyed = on_destroyed },
+		.send_cq = this_core->cq,
+		.on_completion = on_completion,
+		.on_reclaim = on_reclaim,
+		.on_event = on_event,
+	};
+}
+
+static int prepare(ibal_qp_t qp, void *context)
+{
+	struct conn *conn = context;
+
+	conn->qp = qp;
 	expect(conn);
-	return conn->qp;
+	return 0;
 }
 
 /* A request is only a handle, and stays valid after this returns, so it can go in a message. */
@@ -162,13 +167,21 @@ static void on_request(ibal_connreq_t request, const struct ibal_peer *peer, voi
 		ibal_connreq_reject(request, NULL);
 }
 
-/* The QP must be on the port that the request came by. */
 static void accept_here(ibal_connreq_t request)
 {
-	struct ibal_peer peer;
+	const struct ibal_qp_attr attr = new_conn();
 
-	must(ibal_connreq_get_peer(request, &peer, NULL, 0));
-	must(ibal_qp_accept(new_conn(peer.port), request, NULL));
+	must(ibal_connreq_accept(request, this_core->pd, &attr, prepare, NULL));
+}
+
+static void call(const struct sockaddr *address)
+{
+	const struct ibal_qp_attr attr = new_conn();
+	ibal_qp_t qp;
+
+	must(ibal_qp_create(this_core->pd, &attr, &qp));
+	prepare(qp, attr.obj.context);
+	must(ibal_qp_connect(qp, address, NULL));
 }
 
 static void listen_and_call(void)
@@ -181,7 +194,7 @@ static void listen_and_call(void)
 	must(ibal_listener_create(this_core->dev.obj, &attr, &listener));
 	must(ibal_listener_get_addr(listener, &address));
 	for (int i = 0; i < CONNECTIONS; i++)
-		must(ibal_qp_connect(new_conn(0), (const struct sockaddr *)&address, NULL));
+		call((const struct sockaddr *)&address);
 }
 
 static void *run_core(void *arg)

@@ -167,7 +167,6 @@ static void on_request(ibal_connreq_t request, const struct ibal_peer *peer, voi
 	length = ibal_stream_get_private_data(peer, &data);
 	endpoint->agreed = length >= 0 && says(data, (size_t)length, endpoint->offer);
 	send_private_data(endpoint, endpoint->agreed ? endpoint->consent : NULL);
-	endpoint->attr.port = peer->port;
 	pd = make_pd(endpoint, peer->dev);
 	err = ibal_stream_accept(pd, request, &endpoint->attr, &endpoint->stream);
 	if (!err)

@@ -5,6 +5,7 @@
 
 #include "al/cm/conn.h"
 #include "al/cm/connreq.h"
+#include "al/verbs/pd.h"
 
 #define DEFAULT_TIMEOUT_MS 20000
 
@@ -68,17 +69,23 @@ int ibal_qp_connect(ibal_qp_t qp, const struct sockaddr *peer, const struct ibal
 	return err;
 }
 
-static int check_device(const struct conn *conn, const struct connreq *request)
+/* object is the QP that would accept the request, or the PD that it would be made on. */
+static int check_device(const void *object, const struct adapter *adapter, uint8_t port,
+			const struct connreq *request)
 {
 	const struct cm_request *native = &request->native;
-	const char *own = conn->cm.adapter->info.name;
+	const char *own = adapter->info.name;
+	const struct cm_provider *provider;
+	const int err = ibal__cm_provider_for(adapter, &provider);
 
-	if (conn->provider == request->provider && conn->cm.port == native->port &&
+	if (err)
+		return err;
+	if (provider == request->provider && port == native->port &&
 	    (!native->device[0] || strcmp(native->device, own) == 0))
 		return 0;
 	return ibal_set_error(-EXDEV,
 			      "%s is on port %u of %s, but the request came by port %u of %s",
-			      ibal_obj_name(conn->qp), conn->cm.port, own, native->port,
+			      ibal_obj_name(object), port, own, native->port,
 			      request->adapter->info.name);
 }
 
@@ -91,7 +98,7 @@ static int accept_request(struct qp *qp, struct connreq *request, const struct i
 		return err;
 	conn->cm.local = ibal__address_of(&request->native.local.any);
 	conn->cm.peer = ibal__address_of(&request->native.peer.any);
-	err = check_device(conn, request);
+	err = check_device(qp, conn->cm.adapter, conn->cm.port, request);
 	if (!err)
 		err = apply_attr(conn, attr, CM_ACCEPT);
 	if (!err)
@@ -115,6 +122,91 @@ int ibal_qp_accept(ibal_qp_t qp, ibal_connreq_t request, const struct ibal_conn_
 		ibal__connreq_release(claimed, !err);
 	}
 	ibal_unpin(qp.obj);
+	return err;
+}
+
+/* Finds the caller's mistakes while the call can still fail, and sets a port of 0. */
+static int check_accept(ibal_connreq_t handle, ibal_pd_t pd, const struct ibal_conn_attr *attr,
+			uint8_t *port)
+{
+	struct connreq *request;
+	struct cm_data data;
+	struct pd *state;
+	int err = ibal_pin_as(pd.obj, &ibal__pd_class, (void **)&state);
+
+	if (err)
+		return err;
+	err = ibal__connreq_claim(handle, &request);
+	if (!err) {
+		if (!*port)
+			*port = request->native.port;
+		err = check_device(state, &state->dev->adapter, *port, request);
+		if (!err)
+			err = ibal__cm_import_data(attr, request->provider, request->adapter,
+						   CM_ACCEPT, &data);
+		ibal__connreq_release(request, false);
+	}
+	ibal_unpin(pd.obj);
+	return err;
+}
+
+/* The last part of ibal_connreq_accept(), which begins once the QP exists. */
+struct acceptance {
+	ibal_connreq_t request;
+	struct qp *qp; /* pinned; NULL if it was destroyed first */
+	int err;
+};
+
+/* It also runs when the user's function throws. */
+static void finish_acceptance(const struct acceptance *acceptance)
+{
+	const struct qp_end end = { .source = QP_END_FAILURE, .status = acceptance->err };
+
+	if (acceptance->err)
+		ibal_destroy(acceptance->request.obj);
+	if (!acceptance->qp)
+		return;
+	if (acceptance->err)
+		ibal__qp_end(acceptance->qp, &end);
+	ibal_unpin(ibal_obj_handle(acceptance->qp));
+}
+
+static void prepare_and_accept(ibal_qp_t qp, ibal_connreq_t request, ibal_prepare_fn *prepare,
+			       const struct ibal_conn_attr *attr)
+{
+	struct acceptance acceptance ON_EXIT(finish_acceptance) = { request, NULL, -ECANCELED };
+	struct qp *state;
+	int err = qp_pin(qp, &state);
+
+	if (err)
+		return;
+	acceptance.qp = state;
+	if (prepare)
+		err = prepare(qp, ibal_obj_context(state));
+	if (err < 0) {
+		acceptance.err = err;
+		return;
+	}
+	acceptance.err = ibal_qp_accept(qp, request, attr);
+	if (acceptance.err)
+		ibal_log(state, IBAL_LOG_INFO, "is not accepted: %s", ibal_last_error());
+}
+
+int ibal_connreq_accept(ibal_connreq_t request, ibal_pd_t pd, const struct ibal_qp_attr *qp_attr,
+			ibal_prepare_fn *prepare, const struct ibal_conn_attr *attr)
+{
+	struct ibal_qp_attr on_port;
+	ibal_qp_t qp;
+	int err;
+
+	if (!qp_attr)
+		return ibal__fail_null("ibal_connreq_accept", "qp_attr");
+	on_port = *qp_attr;
+	err = check_accept(request, pd, attr, &on_port.port);
+	if (!err)
+		err = ibal_qp_create(pd, &on_port, &qp);
+	if (!err)
+		prepare_and_accept(qp, request, prepare, attr);
 	return err;
 }
 

@@ -77,65 +77,45 @@ static void on_event(ibal_obj_t qp, const struct ibal_event *event, void *contex
 		ibal_destroy(qp);
 }
 
-static int accept_client(ibal_qp_t qp, struct client *client, ibal_connreq_t request)
+static int prepare_client(ibal_qp_t qp, void *context)
 {
+	struct client *client = context;
 	const struct ibal_mr_attr memory = {
 		.obj.owner = qp.obj,
 		.addr = &client->request,
 		.length = sizeof(client->request),
 		.access = IBV_ACCESS_LOCAL_WRITE,
 	};
-	const struct ibal_conn_attr conn = {
-		.private_data = &where,
-		.private_data_len = sizeof(where),
-	};
 	ibal_mr_t mr;
 	int err = ibal_mr_create(pd, &memory, &mr);
 
 	if (!err)
 		err = ibal_mr_keys(mr, &client->lkey, NULL);
-	if (!err)
-		err = await_put(qp, client);
-	return err ? err : ibal_qp_accept(qp, request, &conn);
+	return err ? err : await_put(qp, client);
 }
 
 /* The QP owns the MR and the client, so destroying it is all the cleaning up that there is. */
-static int add_client(ibal_connreq_t request, uint8_t port)
+static void on_request(ibal_connreq_t request, const struct ibal_peer *peer, void *context)
 {
 	struct client *client = calloc(1, sizeof(*client));
 	const struct ibal_qp_attr attr = {
 		.obj = { .context = client, .on_destroyed = free },
 		.send_cq = cq,
 		.cap = { .max_send_wr = 16, .max_recv_wr = 1 },
-		.port = port,
 		.on_completion = on_completion,
 		.on_event = on_event,
 	};
-	ibal_qp_t qp;
-	int err = client ? ibal_qp_create(pd, &attr, &qp) : -ENOMEM;
+	const struct ibal_conn_attr reply = {
+		.private_data = &where,
+		.private_data_len = sizeof(where),
+	};
 
-	if (err) {
-		free(client);
-		return err;
-	}
-	/*
-	 * A shutdown can destroy the QP at any moment. The pin keeps the client from being freed.
-	 */
-	err = ibal_pin(qp.obj, NULL);
-	if (err)
-		return err;
-	err = accept_client(qp, client, request);
-	if (err)
-		ibal_destroy(qp.obj);
-	ibal_unpin(qp.obj);
-	return err;
-}
-
-static void on_request(ibal_connreq_t request, const struct ibal_peer *peer, void *context)
-{
+	(void)peer;
 	(void)context;
-	if (add_client(request, peer->port))
+	if (!client || ibal_connreq_accept(request, pd, &attr, prepare_client, &reply)) {
 		ibal_connreq_reject(request, NULL);
+		free(client);
+	}
 }
 
 static void publish_table(void)

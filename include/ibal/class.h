@@ -143,9 +143,6 @@ void ibal_task_set_timer(struct ibal_task *task, int delay_ms);
  */
 int ibal_task_watch(struct ibal_task *task, int fd, unsigned reasons);
 
-/* The monotonic clock that timers use, in nanoseconds. */
-uint64_t ibal_now(void);
-
 /* Sets ibal_last_error(), which may be among the arguments, and returns err. */
 int ibal_set_error(int err, const char *format, ...) IBAL_PRINTF(2, 3);
 

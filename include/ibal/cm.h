@@ -83,6 +83,20 @@ IBAL_MUST_CHECK int ibal_listener_get_addr(ibal_listener_t listener,
 IBAL_MUST_CHECK int ibal_connreq_get_peer(ibal_connreq_t request, struct ibal_peer *peer,
 					  void *buffer, size_t room);
 
+/* Readies a new QP, which is pinned meanwhile: post its receives here. Returns 0 or -errno. */
+typedef int ibal_prepare_fn(ibal_qp_t qp, void *context);
+
+/*
+ * Creates a QP on the request's port, calls prepare unless it is NULL, and accepts the request with
+ * that QP. After an error there is no QP, and the request is unanswered. Once the QP exists the
+ * call returns 0: a later failure rejects the request, and ends the QP with
+ * IBAL_EVENT_DISCONNECTED, as the failure of any connection does.
+ */
+IBAL_MUST_CHECK int ibal_connreq_accept(ibal_connreq_t request, ibal_pd_t pd,
+					const struct ibal_qp_attr *qp_attr,
+					ibal_prepare_fn *prepare,
+					const struct ibal_conn_attr *attr);
+
 /* Answers a request, which destroys it. The peer's QP ends with -ECONNREFUSED. */
 int ibal_connreq_reject(ibal_connreq_t request, const struct ibal_conn_attr *attr);
 

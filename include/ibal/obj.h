@@ -128,6 +128,9 @@ typedef int ibal_timer_fn(ibal_obj_t obj, void *context);
 IBAL_MUST_CHECK int ibal_timer_start(ibal_obj_t obj, int delay_ms, ibal_timer_fn *fn,
 				     ibal_obj_t *timer);
 
+/* The monotonic clock that timers use, in nanoseconds. */
+uint64_t ibal_now(void);
+
 enum ibal_dump_format {
 	IBAL_DUMP_TEXT,
 	IBAL_DUMP_JSON,

@@ -36,6 +36,7 @@ contract_sources += tests/contract/pool_attach.c
 contract_sources += tests/contract/pool_life.c
 contract_sources += tests/contract/pool_memory.c
 contract_sources += tests/contract/cm_rig.c
+contract_sources += tests/contract/cm_accept.c
 contract_sources += tests/contract/cm_connect.c
 contract_sources += tests/contract/cm_destroy.c
 contract_sources += tests/contract/cm_end.c

@@ -2,6 +2,7 @@
 #include <netinet/in.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <functional>
@@ -168,6 +169,31 @@ TEST(a_listener_goes_on_after_on_request_throws_and_its_requests_stay_valid)
 	require_eq(host.caught, 3);
 	for (const ibal_connreq_t request : requests)
 		require_ok(ibal_qp_accept(host.make_qp(), request, nullptr));
+	host.close();
+}
+
+TEST(a_prepare_that_throws_rejects_the_request_and_ends_the_qp)
+{
+	std::vector<int> statuses;
+	ibal_qp_attr attr{};
+	Host host;
+
+	attr.obj.context = &host;
+	attr.send_cq = host.cq;
+	attr.on_event = [](ibal_obj_t, const ibal_event *event, void *context) {
+		Host::of(context).on_event(*event);
+	};
+	host.on_event = [&](const ibal_event &event) { statuses.push_back(event.status); };
+	host.on_request = [&](ibal_connreq_t request) {
+		const auto prepare = [](ibal_qp_t, void *) -> int { throw Thrown{}; };
+
+		require_ok(ibal_connreq_accept(request, host.pd, &attr, prepare, nullptr));
+	};
+	require_ok(ibal_qp_connect(host.make_qp(attr), host.address(), nullptr));
+	host.run_until([&] { return statuses.size() == 2; });
+	require_eq(host.caught, 1);
+	require_eq(std::count(statuses.begin(), statuses.end(), -ECANCELED), 1);
+	require_eq(std::count(statuses.begin(), statuses.end(), -ECONNREFUSED), 1);
 	host.close();
 }
 

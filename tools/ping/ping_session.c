@@ -27,6 +27,7 @@ struct messages {
 struct session {
 	struct ping *ping;
 	ibal_pd_t pd; /* all the rest depends on it, and its on_destroyed frees the session */
+	ibal_cq_t cq;
 	ibal_qp_t qp;
 	uint32_t messages_lkey, text_lkey, text_rkey;
 	bool second_half; /* of a round */
@@ -230,16 +231,9 @@ static int add_memory(struct session *session, void *addr, size_t length, unsign
 	return err ? err : ibal_mr_keys(mr, lkey, rkey);
 }
 
-static int create_resources(struct session *session, ibal_dev_t dev, uint8_t port, size_t text_size)
+static int create_resources(struct session *session, ibal_dev_t dev, size_t text_size)
 {
 	const struct ibal_cq_attr cq_attr = { .obj.owner = session->pd.obj, .size = 64 };
-	struct ibal_qp_attr qp_attr = {
-		.obj.context = session,
-		.cap = { .max_send_wr = 16, .max_recv_wr = 2 },
-		.port = port,
-		.on_completion = on_completion,
-		.on_event = on_event,
-	};
 	/* On iWARP the target of a read needs remote write access too. */
 	int err = add_memory(session, session->text, text_size,
 			     IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ |
@@ -249,14 +243,30 @@ static int create_resources(struct session *session, ibal_dev_t dev, uint8_t por
 	if (!err)
 		err = add_memory(session, &session->messages, sizeof(session->messages),
 				 IBV_ACCESS_LOCAL_WRITE, &session->messages_lkey, NULL);
-	if (!err)
-		err = ibal_cq_create(dev, &cq_attr, &qp_attr.send_cq);
-	if (!err)
-		err = ibal_qp_create(session->pd, &qp_attr, &session->qp);
-	return err ? err : expect_message(session);
+	return err ? err : ibal_cq_create(dev, &cq_attr, &session->cq);
 }
 
-static struct session *open_session(struct ping *ping, ibal_dev_t dev, uint8_t port)
+static struct ibal_qp_attr qp_attr_of(struct session *session, uint8_t port)
+{
+	return (struct ibal_qp_attr){
+		.obj.context = session,
+		.send_cq = session->cq,
+		.cap = { .max_send_wr = 16, .max_recv_wr = 2 },
+		.port = port,
+		.on_completion = on_completion,
+		.on_event = on_event,
+	};
+}
+
+static int prepare(ibal_qp_t qp, void *context)
+{
+	struct session *session = context;
+
+	session->qp = qp;
+	return expect_message(session);
+}
+
+static struct session *open_session(struct ping *ping, ibal_dev_t dev)
 {
 	const size_t text_size = ping->server ? PING_MAX_SIZE : 2 * (size_t)ping->size;
 	struct session *session = calloc(1, sizeof(*session) + text_size);
@@ -269,7 +279,7 @@ static struct session *open_session(struct ping *ping, ibal_dev_t dev, uint8_t p
 		return NULL;
 	}
 	session->ping = ping;
-	if (!create_resources(session, dev, port, text_size))
+	if (!create_resources(session, dev, text_size))
 		return session;
 	give_up(session, ibal_last_error());
 	return NULL;
@@ -285,13 +295,17 @@ void ping_connect(struct ping *ping, ibal_dev_t dev)
 {
 	const struct ibal_conn_attr attr = { .timeout_ms = ping->timeout_ms };
 	const struct sockaddr *address = ping->address->ai_addr;
-	struct session *session = open_session(ping, dev, address_device_port(address, dev));
+	struct session *session = open_session(ping, dev);
+	struct ibal_qp_attr qp_attr;
+	ibal_qp_t qp;
 
 	if (!session)
 		return;
+	qp_attr = qp_attr_of(session, address_device_port(address, dev));
 	session->messages.source = advertise(session, session->text);
 	session->messages.sink = advertise(session, session->text + ping->size);
-	if (ibal_qp_connect(session->qp, address, &attr))
+	if (ibal_qp_create(session->pd, &qp_attr, &qp) || prepare(qp, session) ||
+	    ibal_qp_connect(qp, address, &attr))
 		give_up(session, ibal_last_error());
 }
 
@@ -299,10 +313,14 @@ void ping_accept(ibal_connreq_t request, const struct ibal_peer *peer, void *con
 {
 	struct ping *ping = context;
 	const struct ibal_conn_attr attr = { .timeout_ms = ping->timeout_ms };
-	struct session *session = open_session(ping, peer->dev, peer->port);
+	struct session *session = open_session(ping, peer->dev);
 
-	if (session && ibal_qp_accept(session->qp, request, &attr))
-		give_up(session, ibal_last_error());
+	if (session) {
+		const struct ibal_qp_attr qp_attr = qp_attr_of(session, peer->port);
+
+		if (ibal_connreq_accept(request, session->pd, &qp_attr, prepare, &attr))
+			give_up(session, ibal_last_error());
+	}
 	ibal_destroy(request.obj); /* rejects it, unless it has been answered */
 	if (!ping->persistent)
 		ibal_destroy(ping->listener.obj);
