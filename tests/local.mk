@@ -52,6 +52,7 @@ include tests/soft/local.mk
 include tests/iwarp/local.mk
 include tests/contract/local.mk
 include tests/host/local.mk
+include tests/nvmf/local.mk
 include tests/sweep/local.mk
 include tests/unwind/local.mk
 include tests/races/local.mk

@@ -83,10 +83,9 @@ static int check_device(const void *object, const struct adapter *adapter, uint8
 	if (provider == request->provider && port == native->port &&
 	    (!native->device[0] || strcmp(native->device, own) == 0))
 		return 0;
-	return ibal_set_error(-EXDEV,
-			      "%s is on port %u of %s, but the request came by port %u of %s",
-			      ibal_obj_name(object), port, own, native->port,
-			      request->adapter->info.name);
+	return ibal_set_error(
+		-EXDEV, "%s is on port %u of %s, but the request came by port %u of %s",
+		ibal_obj_name(object), port, own, native->port, request->adapter->info.name);
 }
 
 static int accept_request(struct qp *qp, struct connreq *request, const struct ibal_conn_attr *attr)
