@@ -3,10 +3,10 @@
  *
  *	retired <= head <= done <= tail
  *
- * Requests below tail have been posted, and those below done have finished. Below head their
- * results have been handed out, which makes room for other posts. Below retired their callbacks
- * have returned, which frees their MRs. The ring is longer than the depth by a BATCH, so a callback
- * can read its results where they lie while it posts again.
+ * Requests below tail have been posted, and those below done have finished. Those below head
+ * have been handed to the user, which makes room for new posts. For those below retired the
+ * callback has returned, which releases their MRs. The ring is one BATCH longer than the depth, so
+ * a callback can read its completions in place while it posts again.
  *
  * The ring has no lock. One thread at a time may post, while one other at a time does all the rest.
  */

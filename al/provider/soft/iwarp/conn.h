@@ -12,8 +12,8 @@
  *	end.c		Terminate in both directions, and closing
  *	egress.c	frames into the socket, and the completions of their requests
  *
- * The QP's lock guards all of it, and is held unless a function says otherwise. Whatever can end
- * the connection flushes the QP, so look at the phase after calling it.
+ * The QP's lock guards all of it, and is held unless a function says otherwise. Ending the
+ * connection also flushes the QP, so check the phase after any call that can end it.
  */
 #ifndef AL_PROVIDER_SOFT_IWARP_CONN_H
 #define AL_PROVIDER_SOFT_IWARP_CONN_H
