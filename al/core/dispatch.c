@@ -248,7 +248,7 @@ static void report_refusal(struct instance *instance, int err)
 	/* No object of the batch can advance meanwhile, so the root object stays valid. */
 	ibal_log(
 		object_state(instance->root), IBAL_LOG_ERROR,
-		"teardown is held up because membarrier() fails, and so do its substitutes: %s (allow it, or open with counted_pins)",
+		"teardown is blocked because membarrier() fails, and so do its fallbacks: %s (allow it, or open with counted_pins)",
 		ibal__strerror(err));
 }
 

@@ -62,7 +62,7 @@ void ibal__set_error_handle(ibal_obj_t handle)
 
 void ibal__set_error_class(const void *state, const struct ibal_class *wanted)
 {
-	ibal_set_error(-EBADF, "the handle names %s, and this call needs one of type %s",
+	ibal_set_error(-EBADF, "the handle names %s, but this call needs one of type %s",
 		       ibal_obj_name(state), wanted->name);
 }
 

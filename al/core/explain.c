@@ -82,7 +82,7 @@ const struct object *ibal__object_explain(const struct object *object, char *tex
 		else if (object->instance->fencing.refused)
 			snprintf(
 				text, size,
-				"membarrier(), which is refused along with its substitutes (use counted_pins)");
+				"membarrier(), which is refused along with its fallbacks (use counted_pins)");
 		else
 			/* The dispatcher has yet to get to it, but these would block it anyway. */
 			return name_holders(object, text, size);

@@ -111,8 +111,9 @@ int ibal__object_make(struct instance *instance, const struct ibal_class *cls,
 	if (err) {
 		free(object);
 		if (err == -ENOSPC)
-			ibal_set_error(err, "cannot create the %s: a process can hold %u objects",
-				       cls->name, SLOT_LIMIT);
+			ibal_set_error(
+				err, "cannot create the %s: a process can have at most %u objects",
+				cls->name, SLOT_LIMIT);
 		else
 			ibal_set_error(err, "cannot create the %s: out of memory", cls->name);
 		return err;
@@ -255,7 +256,8 @@ int ibal_obj_list(ibal_obj_t parent, const struct ibal_class *cls, ibal_obj_t *l
 	if (!cls || (!list && room > 0))
 		return ibal__fail_null("ibal_obj_list", cls ? "list" : "cls");
 	if (room < 0)
-		return ibal_set_error(-EINVAL, "cannot list objects into room for %d", room);
+		return ibal_set_error(-EINVAL, "cannot list objects: room is %d, which is negative",
+				      room);
 	object = ibal__object_enter(parent);
 	if (!object)
 		return ibal__fail_handle(parent);

@@ -5,8 +5,10 @@
 static COLD int refuse_get(ibal_obj_t obj, int err)
 {
 	if (err == -EOVERFLOW)
-		return ibal__fail_with(err, "%#jx has %ju references, the limit: put some back",
-				       obj, SLOT_MAX_REFS);
+		return ibal__fail_with(
+			err,
+			"%#jx has %ju references, which is the limit: release some with ibal_put",
+			obj, SLOT_MAX_REFS);
 	return ibal__fail_handle(obj);
 }
 

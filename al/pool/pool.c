@@ -310,7 +310,8 @@ static void report_dry(void *arg, unsigned reasons)
 	const struct pool *pool = arg;
 
 	(void)reasons;
-	ibal_log(pool, IBAL_LOG_INFO, "ran dry: release buffers sooner, or have more than %u",
+	ibal_log(pool, IBAL_LOG_INFO,
+		 "ran dry: release buffers sooner, or create the pool with more than %u",
 		 pool->buffers);
 	if (!pool->on_dry || !ibal_callback_begin(ibal_obj_handle(pool)))
 		return;
@@ -416,7 +417,7 @@ static int start_stocking(struct pool *pool, struct pool_queue queue)
 	if (!posted)
 		return ibal_set_error(
 			-EBUSY,
-			"cannot attach %s: it is dry, but its last queue has not ended (end or destroy that queue first)",
+			"cannot attach %s: it has no buffers posted, but its last queue has not ended (end or destroy that queue first)",
 			ibal_obj_name(pool));
 	return ibal_set_error(
 		-EBUSY,
@@ -839,7 +840,7 @@ static int lay_out(struct pool *pool, const struct ibal_pool_attr *attr)
 	if (pool->buffers < attr->min_posted)
 		return ibal_set_error(
 			-EINVAL,
-			"cannot keep %u receives posted from a pool of %u buffers: have that many, plus those that you hold",
+			"cannot keep %u receives posted from a pool of %u buffers: it needs that many, plus those that you hold",
 			attr->min_posted, pool->buffers);
 	return 0;
 }

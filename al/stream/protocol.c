@@ -9,12 +9,13 @@ static int check_credits(const struct outgoing *out, const struct wire_message *
 {
 	if (message->acked - out->acked > out->messages - out->acked)
 		return ibal__wire_refuse(
-			why, "the peer gave credit for %u messages, after %u and of %u sent",
+			why,
+			"the peer gave credit for %u messages, but the valid range is %u to %u",
 			message->acked, out->acked, out->messages);
 	if (message->consumed < out->freed || message->consumed > out->announced)
 		return ibal__wire_refuse(why,
 					 "the peer gave credit for %" PRIu64
-					 " bytes, after %" PRIu64 " and of %" PRIu64 " sent",
+					 " bytes, but the valid range is %" PRIu64 " to %" PRIu64,
 					 message->consumed, out->freed, out->announced);
 	return 0;
 }

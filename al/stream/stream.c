@@ -47,7 +47,8 @@ static int teardown(void *state)
 	/* If on_log throws, this hook runs again. */
 	if (stream->ending.status && !stream->close_logged) {
 		stream->close_logged = true;
-		ibal_log(stream, IBAL_LOG_INFO, "closed without the peer's receipt: %s",
+		ibal_log(stream, IBAL_LOG_INFO,
+			 "closed before the peer confirmed that it had all the data: %s",
 			 stream->why);
 	}
 	return 0;

@@ -82,7 +82,8 @@ static bool register_transfer(struct stream *stream, plan_fn *plan, struct trans
 	ibal__op_put(&stream->ops, op);
 	if (err && err != -ESTALE) {
 		stream_unlock(stream);
-		ibal_log(stream, IBAL_LOG_INFO, "copying instead: %s", ibal_last_error());
+		ibal_log(stream, IBAL_LOG_INFO, "zero-copy failed, so it is copying instead: %s",
+			 ibal_last_error());
 		stream_lock(stream);
 	}
 	return made;

@@ -122,7 +122,7 @@ TEST(a_single_threaded_cq_gives_an_srq_buffer_to_the_qp_that_filled_it)
 	rig_close(rig);
 }
 
-struct meddler {
+struct other_thread {
 	struct rig *rig;
 	struct end *victims[VICTIMS];
 	bool can_grow;
@@ -131,21 +131,21 @@ struct meddler {
 /* Each new QP is deeper than all before it together, so the CQ must grow for it. */
 static void *create_and_destroy(void *argument)
 {
-	struct meddler *meddler = argument;
-	struct ibal_qp_attr attr = { .send_cq = meddler->rig->queue->cq };
+	struct other_thread *other_thread = argument;
+	struct ibal_qp_attr attr = { .send_cq = other_thread->rig->queue->cq };
 
 	for (unsigned i = 0; i < VICTIMS; i++) {
 		ibal_qp_t qp;
 		int err;
 
 		attr.cap.max_send_wr = attr.cap.max_recv_wr = 64U << i;
-		err = ibal_qp_create(meddler->rig->pd, &attr, &qp);
-		meddler->can_grow = err != -ENOSPC;
-		if (meddler->can_grow) {
+		err = ibal_qp_create(other_thread->rig->pd, &attr, &qp);
+		other_thread->can_grow = err != -ENOSPC;
+		if (other_thread->can_grow) {
 			require_ok(err);
 			require_ok(ibal_destroy(qp.obj));
 		}
-		require_ok(ibal_destroy(meddler->victims[i]->qp.obj));
+		require_ok(ibal_destroy(other_thread->victims[i]->qp.obj));
 	}
 	return NULL;
 }
@@ -155,7 +155,7 @@ static void check_meddling(enum ibal_cq_mode mode, bool owner_polls)
 	/* With IBAL_CQ_DISPATCH the dispatcher is the owner. Otherwise it is a third thread. */
 	struct rig *rig = rig_open(&(struct ibal_attr){ .threads = mode != IBAL_CQ_DISPATCH });
 	struct ibal_qp_attr elsewhere = small;
-	struct meddler meddler = { .rig = rig };
+	struct other_thread other_thread = { .rig = rig };
 	struct pair pair;
 	pthread_t thread;
 
@@ -165,24 +165,24 @@ static void check_meddling(enum ibal_cq_mode mode, bool owner_polls)
 							 .single_threaded = true });
 	pair = rig_pair(rig, &small);
 	for (size_t i = 0; i < VICTIMS; i++) {
-		meddler.victims[i] = rig_qp(rig, &small);
-		rig_join(rig_qp(rig, &elsewhere), meddler.victims[i]);
-		post_recvs(meddler.victims[i], BURST);
+		other_thread.victims[i] = rig_qp(rig, &small);
+		rig_join(rig_qp(rig, &elsewhere), other_thread.victims[i]);
+		post_recvs(other_thread.victims[i], BURST);
 	}
 	burst(pair);
 
 	rig->queue->by_hand = !owner_polls;
-	require_eq(pthread_create(&thread, NULL, create_and_destroy, &meddler), 0);
+	require_eq(pthread_create(&thread, NULL, create_and_destroy, &other_thread), 0);
 	for (size_t i = 0; i < VICTIMS; i++) {
-		while (owner_polls && !meddler.victims[i]->watch.destroyed)
+		while (owner_polls && !other_thread.victims[i]->watch.destroyed)
 			burst(pair);
-		await_destroyed(&meddler.victims[i]->watch);
-		require_eq(meddler.victims[i]->recvs.reclaimed, BURST);
+		await_destroyed(&other_thread.victims[i]->watch);
+		require_eq(other_thread.victims[i]->recvs.reclaimed, BURST);
 	}
 	require_eq(pthread_join(thread, NULL), 0);
-	require(meddler.can_grow || rig_is_kernel_iwarp(rig) ||
+	require(other_thread.can_grow || rig_is_kernel_iwarp(rig) ||
 		(rig->quirks & IBAL_SOFT_NO_RESIZE));
-	require(!meddler.can_grow || cq_info(rig->queue).size >= 64U << VICTIMS);
+	require(!other_thread.can_grow || cq_info(rig->queue).size >= 64U << VICTIMS);
 
 	rig->queue->by_hand = false;
 	burst(pair);

@@ -65,7 +65,7 @@ TEST(a_send_that_stops_between_frames_meets_the_deadline_and_gives_back_its_rece
 	post_recv(peer->end, buffer_sge(rig->mem, 0, 64));
 	peer_send(peer, opening);
 	require_eq(await_recv(peer->end, 0)->wc.status, IBV_WC_WR_FLUSH_ERR);
-	require_times_out(peer, "the peer owes a frame");
+	require_times_out(peer, "a frame is due");
 }
 
 TEST(a_write_that_stops_between_frames_meets_the_deadline)
@@ -76,7 +76,7 @@ TEST(a_write_that_stops_between_frames_meets_the_deadline)
 
 	opening.ddp.last = false;
 	peer_send(peer, opening);
-	require_times_out(peer, "the peer owes a frame");
+	require_times_out(peer, "a frame is due");
 }
 
 TEST(a_read_that_is_never_answered_meets_the_deadline)
@@ -86,7 +86,7 @@ TEST(a_read_that_is_never_answered_meets_the_deadline)
 
 	post(peer->end, IBV_WR_RDMA_READ, buffer_sge(rig->mem, 0, 8), rig->mem);
 	require_eq(await_send(peer->end, 0)->wc.status, IBV_WC_WR_FLUSH_ERR);
-	require_times_out(peer, "the peer owes a frame");
+	require_times_out(peer, "a frame is due");
 }
 
 TEST(sends_that_wait_for_the_first_frame_of_revision_1_meet_the_deadline)
@@ -98,7 +98,7 @@ TEST(sends_that_wait_for_the_first_frame_of_revision_1_meet_the_deadline)
 	peer_request(peer, host, rig_qp(rig, NULL), plain_hello(MPA_REQUEST));
 	await_event(&peer->end->watch, IBAL_EVENT_CONNECTED);
 	require_ok(end_send(peer->end, 8));
-	require_times_out(peer, "the peer owes a frame");
+	require_times_out(peer, "a frame is due");
 }
 
 TEST(a_peer_that_owes_nothing_may_stay_silent_and_so_may_any_without_a_deadline)

@@ -2,7 +2,7 @@
 
 struct world world;
 
-static void meddle(void)
+static void inject(void)
 {
 	world.callbacks++;
 	world.callback_depth++;
@@ -11,10 +11,10 @@ static void meddle(void)
 	world.callback_depth--;
 }
 
-static void meddle_in_a_handler(struct end *end)
+static void inject_in_a_handler(struct end *end)
 {
 	end->handlers++;
-	meddle();
+	inject();
 	end->handlers--;
 }
 
@@ -46,7 +46,7 @@ static void on_completion(ibal_qp_t qp, const struct ibv_wc *wc, int count, void
 	expect(qp.obj == end->life.obj && !end->life.closing && count > 0);
 	for (int i = 0; i < count; i++)
 		take_back(end, &wc[i]);
-	meddle_in_a_handler(end);
+	inject_in_a_handler(end);
 }
 
 static void on_reclaim(const struct ibv_wc *wc, int count, void *context)
@@ -56,7 +56,7 @@ static void on_reclaim(const struct ibv_wc *wc, int count, void *context)
 	expect(end->life.closed && !end->life.destroyed && count > 0);
 	for (int i = 0; i < count; i++)
 		take_back(end, &wc[i]);
-	meddle();
+	inject();
 }
 
 bool is_empty(const struct end *end)
@@ -83,7 +83,7 @@ static void on_event(ibal_obj_t obj, const struct ibal_event *event, void *conte
 	} else {
 		expect_eq(event->type, IBAL_EVENT_VERBS);
 	}
-	meddle_in_a_handler(end);
+	inject_in_a_handler(end);
 }
 
 static void on_closing(void *context)

@@ -43,7 +43,7 @@ static bool may_be_destroyed(const struct node *target)
 	return target->closed && !target->refs;
 }
 
-static void meddle(void)
+static void inject(void)
 {
 	callback_depth++;
 	while (!roll(3))
@@ -56,7 +56,7 @@ static void on_closing(void *context)
 	struct node *node = context;
 
 	expect(node->closing && !node->closed && !node->pins && !callback_depth);
-	meddle();
+	inject();
 	node->closed = true;
 }
 
@@ -66,7 +66,7 @@ static void on_destroyed(void *context)
 
 	expect(may_be_destroyed(node) && !node->destroying && !callback_depth);
 	node->destroying = true;
-	meddle();
+	inject();
 	node->destroyed = true;
 }
 

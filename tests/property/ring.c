@@ -40,7 +40,7 @@ static struct {
 	const struct ibv_wc *wc[RINGS];
 	uint64_t from;
 	int count;
-} loan;
+} in_place;
 
 static uint64_t first_unfinished(void)
 {
@@ -84,8 +84,8 @@ static void expect_agreement(void)
 		expect_eq(ring->errors, model.errors);
 		expect_eq(ring_room(ring, ring->tail), model.depth - (model.tail - model.head));
 		expect_eq(ring_is_pending(ring), first_unfinished() != model.tail);
-		for (int j = 0; j < loan.count; j++)
-			expect_result(&loan.wc[i][j], loan.from + (uint64_t)j);
+		for (int j = 0; j < in_place.count; j++)
+			expect_result(&in_place.wc[i][j], in_place.from + (uint64_t)j);
 	}
 }
 
@@ -255,11 +255,11 @@ static void lend(void)
 	if (model.selective || !ready)
 		return;
 	for (int i = 0; i < RINGS; i++) {
-		loan.wc[i] = ring_lend(&rings[i], (int)room, &loan.count);
-		expect_eq(loan.count, min_size(min_size(ready, min_u32(room, BATCH)), to_wrap));
+		in_place.wc[i] = ring_lend(&rings[i], (int)room, &in_place.count);
+		expect_eq(in_place.count, min_size(min_size(ready, min_u32(room, BATCH)), to_wrap));
 	}
-	loan.from = model.head;
-	model.head += (uint64_t)loan.count;
+	in_place.from = model.head;
+	model.head += (uint64_t)in_place.count;
 }
 
 static void take(void)
@@ -272,7 +272,7 @@ static void take(void)
 
 	if (!ready)
 		return;
-	loan.count = 0;
+	in_place.count = 0;
 	while (count < room && model.head < end) {
 		pass_silent(end);
 		if (model.head < end)
@@ -306,7 +306,7 @@ static void set_up(void)
 	model.index = roll(2) ? 1 + roll(8) : RING_MAX_QUEUES - 1;
 	model.first = roll(3) * SEQ_WRAP;
 	model.first -= model.first ? roll(4 * model.depth) : 0;
-	loan.count = 0;
+	in_place.count = 0;
 	for (int i = 0; i < RINGS; i++) {
 		rings[i] = (struct ring){ 0 };
 		expect_eq(ibal__ring_init(&rings[i], model.depth, model.ordered), 0);

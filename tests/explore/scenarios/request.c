@@ -133,11 +133,12 @@ void end_stock(struct end *end, unsigned count)
 
 static void require_elders_returned(const struct request *request)
 {
-	for (const struct request *elder = requests; elder < requests + request_count; elder++)
-		if (elder->end == request->end && elder->is_send == request->is_send &&
-		    !elder->silent && elder->accepted && elder->accepted < request->begun)
-			require_msg(elder->returned, "request %td comes back before %td",
-				    request - requests, elder - requests);
+	for (const struct request *earlier = requests; earlier < requests + request_count;
+	     earlier++)
+		if (earlier->end == request->end && earlier->is_send == request->is_send &&
+		    !earlier->silent && earlier->accepted && earlier->accepted < request->begun)
+			require_msg(earlier->returned, "request %td comes back before %td",
+				    request - requests, earlier - requests);
 }
 
 static void return_one(struct end *end, const struct ibv_wc *wc, bool in_handler)

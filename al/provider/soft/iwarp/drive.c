@@ -153,10 +153,11 @@ static void tick(struct iwarp_conn *conn)
 	if (stall->tx > limit)
 		ibal__iwarp_abort(conn, -ETIMEDOUT, "the peer has stopped reading");
 	else if (stall->rx > limit)
-		ibal__iwarp_abort(conn, -ETIMEDOUT,
-				  iwarp_buffer_count(&conn->rx.buffer)
-					  ? "the rest of a frame never came"
-					  : "the peer owes a frame, and is silent");
+		ibal__iwarp_abort(
+			conn, -ETIMEDOUT,
+			iwarp_buffer_count(&conn->rx.buffer)
+				? "the rest of a frame never came"
+				: "the peer has stopped sending, although a frame is due");
 }
 
 void ibal__iwarp_run(void *arg, unsigned reasons)
