@@ -53,6 +53,7 @@ include tools/local.mk
 include tests/local.mk
 include examples/local.mk
 include examples/kv/local.mk
+include examples/tutorial/local.mk
 include examples/nvmf/local.mk
 include docs/local.mk
 

@@ -3,6 +3,7 @@
 #
 # A block of C is either file-scope code or statements. It is compiled after docs_prelude.h, and
 # after whatever a comment on the line before it declares: <!-- given: struct conn *conn; -->
+# Blocks after <!-- file: NAME --> are left to examples/tutorial, which builds and runs them.
 . "${srcdir:?}/tests/support/test.sh"
 
 shopt -s nullglob
@@ -31,7 +32,7 @@ extract() {
 		if (substr($0, indent) ~ /^(\{|static |typedef |#)/)
 			statements = 0
 	}
-	/^ *```c$/ && title != "# SYNOPSIS" {
+	/^ *```c$/ && title != "# SYNOPSIS" && before !~ /^<!-- file: / {
 		inside = statements = 1
 		indent = index($0, "`")
 		first = FNR + 1
