@@ -603,6 +603,24 @@ bool ibal__cq_await_key(struct key_use *use, struct waiter *waiter)
 	return waits;
 }
 
+bool ibal__cq_await(struct queue *queue, struct waiter *waiter, uint64_t seq)
+{
+	lock_hold hold = lock_briefly(queue->cq);
+	const bool waits = !queue->closed && await(queue, waiter, seq);
+
+	biased_unlock(hold);
+	return waits;
+}
+
+void ibal__cq_close_queue(struct queue *queue)
+{
+	lock_hold hold = lock_briefly(queue->cq);
+
+	queue->closed = true;
+	waiters_wake(&queue->waiters, UINT64_MAX);
+	biased_unlock(hold);
+}
+
 bool ibal__cq_is_pending(struct queue *queue)
 {
 	lock_hold hold = lock_briefly(queue->cq);

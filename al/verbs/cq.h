@@ -138,6 +138,10 @@ bool ibal__cq_await_all(struct queue *queue);
 /* Until the ring's head has reached that number; the waiter is queue->room. */
 bool ibal__cq_await_room(struct queue *queue, uint64_t head);
 key_await_fn ibal__cq_await_key;
+/* Until the requests below seq are back, or the queue is closed. It may be repeated at any time. */
+bool ibal__cq_await(struct queue *queue, struct waiter *waiter, uint64_t seq);
+/* No request will come back before the teardown. Every waiter is woken, to look again. */
+void ibal__cq_close_queue(struct queue *queue);
 
 /* Whether the device still has some of the queue's requests. */
 bool ibal__cq_is_pending(struct queue *queue);

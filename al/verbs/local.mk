@@ -11,6 +11,7 @@ lib_sources += al/verbs/host_native.c
 lib_sources += al/verbs/keys.c
 lib_sources += al/verbs/mcast.c
 lib_sources += al/verbs/mr.c
+lib_sources += al/verbs/mw.c
 lib_sources += al/verbs/object.c
 lib_sources += al/verbs/pd.c
 lib_sources += al/verbs/port.c

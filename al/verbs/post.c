@@ -12,6 +12,10 @@
 #define FETCHES (ATOMICS | BIT(IBV_WR_RDMA_READ))
 #define UD_OPCODES (BIT(IBV_WR_SEND) | BIT(IBV_WR_SEND_WITH_IMM))
 #define UC_OPCODES (UD_OPCODES | BIT(IBV_WR_RDMA_WRITE) | BIT(IBV_WR_RDMA_WRITE_WITH_IMM))
+#define NAME_WINDOWS (BIT(IBV_WR_BIND_MW) | BIT(IBV_WR_LOCAL_INV))
+#define WINDOW_ACCESS                                                                             \
+	((unsigned)(IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC | \
+		    IBV_ACCESS_ZERO_BASED))
 /* IBV_WR_ATOMIC_WRITE, which older headers lack. */
 #define LAST_OPCODE 15U
 #define OPCODE_BITS (BIT(LAST_OPCODE + 1) - 1)
@@ -51,7 +55,7 @@ void ibal__poster_init_sends(struct poster *poster)
 	if (features & IBAL_DEV_ATOMICS)
 		opcodes |= ATOMICS;
 	if (features & IBAL_DEV_INVALIDATE)
-		opcodes |= BIT(IBV_WR_LOCAL_INV);
+		opcodes |= NAME_WINDOWS;
 	if (features & IBAL_DEV_SEND_WITH_INV)
 		opcodes |= BIT(IBV_WR_SEND_WITH_INV);
 	if (poster->type != IBV_QPT_RC)
@@ -69,7 +73,7 @@ static bool needs_shield(const struct poster *poster)
 
 static uint32_t plain_opcodes_of(const struct poster *poster)
 {
-	uint32_t plain = poster->opcodes & ~ATOMICS;
+	uint32_t plain = poster->opcodes & ~(ATOMICS | NAME_WINDOWS);
 
 	if (poster->gate != POSTS_OPEN || poster->traced || needs_shield(poster))
 		return 0;
@@ -126,6 +130,109 @@ void ibal__poster_free(struct poster *poster)
 	free(poster->ahs);
 	free(poster->copies);
 	free(poster->spare_sges);
+}
+
+/* ---- Windows ---- */
+
+/* A bind chooses the low byte of a key, and the rest is the window's for life. */
+static uint32_t index_of(uint32_t rkey)
+{
+	return rkey >> 8;
+}
+
+void ibal__poster_add_window(struct poster *poster, struct window *window)
+{
+	lock_hold hold = ibal__biased_lock_briefly(poster->lock);
+
+	window->rkey = window->native->rkey;
+	ibal__hash_add(&poster->windows, &window->by_native, (uintptr_t)window->native);
+	ibal__hash_add(&poster->window_indexes, &window->by_index, index_of(window->rkey));
+	poster->had_windows = true;
+	biased_unlock(hold);
+}
+
+void ibal__poster_remove_window(struct poster *poster, struct window *window)
+{
+	lock_hold hold = ibal__biased_lock_briefly(poster->lock);
+
+	ibal__hash_remove(&poster->windows, &window->by_native);
+	ibal__hash_remove(&poster->window_indexes, &window->by_index);
+	biased_unlock(hold);
+}
+
+/* The queue's window that a send names, or NULL. It never follows the request's pointer. */
+static struct window *window_of(const struct poster *poster, const struct ibv_send_wr *wr)
+{
+	struct hash_node *node;
+
+	if (wr->opcode == IBV_WR_BIND_MW) {
+		node = hash_find(&poster->windows, (uintptr_t)wr->bind_mw.mw);
+		return node ? container_of(node, struct window, by_native) : NULL;
+	}
+	if (wr->opcode != IBV_WR_LOCAL_INV)
+		return NULL;
+	node = hash_find(&poster->window_indexes, index_of(wr->invalidate_rkey));
+	return node ? container_of(node, struct window, by_index) : NULL;
+}
+
+static const char *flaw_of_bind(const struct window *window, const struct ibv_send_wr *wr)
+{
+	const struct ibv_mw_bind_info *info = &wr->bind_mw.bind_info;
+
+	if (!window)
+		return "bind_mw.mw is no window of this QP (see ibal_mw_create)";
+	if (info->mr != window->mr)
+		return "bind_info.mr is not the MR that the window was made from";
+	if (index_of(wr->bind_mw.rkey) != index_of(window->rkey))
+		return "bind_mw.rkey must differ from the window's key only in its low byte";
+	if (info->mw_access_flags & ~WINDOW_ACCESS)
+		return "mw_access_flags can have only remote rights and IBV_ACCESS_ZERO_BASED";
+	if (!info->length)
+		return "its length is 0 (IBV_WR_LOCAL_INV frees a window)";
+	return wr->num_sge ? "a bind has no SGE" : NULL;
+}
+
+static int check_bind(const struct poster *poster, const struct ibv_send_wr *wr)
+{
+	const struct window *window = window_of(poster, wr);
+	const char *flaw = flaw_of_bind(window, wr);
+	int err;
+
+	if (flaw)
+		return ibal_set_error(-EINVAL, "cannot post a bind to %s: %s", name_of(poster),
+				      flaw);
+	err = ibal_pin(window->handle, NULL);
+	return err ? err : ibal_unpin(window->handle);
+}
+
+/* Drivers read the key that a window has before the bind from its native, and never update that. */
+static void note_window(const struct poster *poster, const struct ibv_send_wr *wr,
+			struct ibv_send_wr *copy, uint64_t first, uint32_t index)
+{
+	struct window *window = window_of(poster, wr);
+
+	if (!window)
+		return;
+	if (load_relaxed(&window->use.last) <= first)
+		window->native->rkey = window->rkey;
+	key_use_begin(&window->use, first, false);
+	store_release(&window->use.last, first + index + 1);
+	if (wr->opcode == IBV_WR_BIND_MW) {
+		window->rkey = wr->bind_mw.rkey;
+		copy->bind_mw = wr->bind_mw;
+		/* rxe refuses a bind in which this unused field is set. */
+		copy->imm_data = 0;
+	}
+}
+
+static void forget_window(const struct poster *poster, const struct ibv_send_wr *wr, uint64_t first)
+{
+	struct window *window = window_of(poster, wr);
+
+	if (window && load_relaxed(&window->use.last) > first) {
+		window->rkey = window->native->rkey;
+		key_use_undo(&window->use, first);
+	}
 }
 
 /* ---- Checking and describing any request ---- */
@@ -214,6 +321,8 @@ static int check_send(const struct poster *poster, const struct ibv_send_wr *wr,
 	err = BIT(wr->opcode) & FETCHES ? check_fetch(poster, wr, length) : 0;
 	if (err)
 		return err;
+	if (wr->opcode == IBV_WR_BIND_MW)
+		return check_bind(poster, wr);
 	if (is_inline && wr->opcode == IBV_WR_SEND_WITH_INV &&
 	    has_trait(poster, ADAPTER_INV_KEY_IN_RKEY))
 		return ibal_set_error(
@@ -360,6 +469,8 @@ int ibal__post_describe(enum wr_id_kind kind, struct poster *poster, const struc
 		record->opcode = (enum ibv_wc_opcode)wc_opcodes[send->opcode];
 		record->byte_len = (uint32_t)length_of(wr);
 		send_copy->wr = send->wr;
+		if (BIT(send->opcode) & NAME_WINDOWS)
+			note_window(poster, send, send_copy, first, index);
 		if (send->opcode == IBV_WR_SEND_WITH_INV &&
 		    has_trait(poster, ADAPTER_INV_KEY_IN_RKEY))
 			send_copy->wr.rdma.rkey = send->invalidate_rkey;
@@ -437,6 +548,9 @@ static void forget_keys(struct poster *poster, const struct any_wr *wr, uint32_t
 			uint64_t first)
 {
 	for (; count && sges_are_sound(wr, poster->max_sge); wr = wr->next, count--) {
+		/* Only a send queue has any. */
+		if (poster->windows.count)
+			forget_window(poster, (const void *)wr, first);
 		for (int i = 0; i < wr->num_sge; i++) {
 			struct key_use *use = keys_find(&poster->keys, wr->sg_list[i].lkey);
 

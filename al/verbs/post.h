@@ -53,6 +53,11 @@ void ibal__poster_trace(struct poster *poster, enum trace_reason reason, bool on
 void ibal__poster_set_suspect(struct poster *poster, bool suspect);
 void ibal__poster_free(struct poster *poster);
 
+/* Lets posts name a window whose handle, native and mr are set. */
+void ibal__poster_add_window(struct poster *poster, struct window *window);
+/* After this, window->use.last is final. Harmless twice. */
+void ibal__poster_remove_window(struct poster *poster, struct window *window);
+
 /* Posts the whole chain or none of it, for a caller that has the poster's object pinned. */
 int ibal__post(enum wr_id_kind kind, struct poster *poster, const void *chain);
 
@@ -183,7 +188,7 @@ static ALWAYS_INLINE bool describe_plain(enum wr_id_kind kind, struct poster *po
 	return true;
 }
 
-/* A send's other bytes are for atomics, and for opcodes that we refuse. */
+/* A send's other bytes are for atomics and binds, and ibal__post_describe() copies them. */
 static ALWAYS_INLINE void copy_request(enum wr_id_kind kind, struct any_wr *copy,
 				       const struct any_wr *wr)
 {

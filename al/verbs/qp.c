@@ -22,6 +22,9 @@ static void closing(void *state)
 
 	if (qp->connection)
 		ibal__qp_closing(qp);
+	/* The teardown waits for the windows too, so they must not wait for it. */
+	if (qp->sq.poster.had_windows)
+		ibal__cq_close_queue(&qp->sq);
 }
 
 static void return_requests(struct qp *qp, struct queue *queue)

@@ -160,6 +160,11 @@ int ibal__qp_link(struct qp *qp, const struct qp_link *link);
 
 /* For the closing hook: ends the QP, and hangs up. */
 void ibal__qp_closing(struct qp *qp);
+/*
+ * For the teardown hook of a window, whose state is given: 0 once the device will start none of the
+ * sends below seq, else what the hook is to return.
+ */
+int ibal__qp_await_sends(struct qp *qp, uint64_t seq, struct waiter *waiter, void *state);
 /* For the teardown hook: 0 once the native QP has gone, and the device touches no buffer. */
 int ibal__qp_destroy_native(struct qp *qp);
 

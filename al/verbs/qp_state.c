@@ -479,6 +479,25 @@ void ibal__qp_closing(struct qp *qp)
 	pthread_mutex_unlock(&qp->control);
 }
 
+int ibal__qp_await_sends(struct qp *qp, uint64_t seq, struct waiter *waiter, void *state)
+{
+	int delay_ms = 1;
+	bool stopped;
+
+	if (ibal__cq_await(&qp->sq, waiter, seq))
+		return ibal_obj_wait(state, NO_TIMER, "a request that names it");
+	if (load_acquire(&qp->sq.ring.retired) >= seq)
+		return 0;
+	/* The QP is closing, so take the first steps of its teardown now. */
+	end_by_destroy(qp);
+	pthread_mutex_lock(&qp->control);
+	if (!qp->awaits_close)
+		delay_ms = advance(qp, QP_FLUSHING, true);
+	stopped = state_of(qp) >= QP_FLUSHING;
+	pthread_mutex_unlock(&qp->control);
+	return stopped ? 0 : ibal_obj_wait(state, delay_ms, "its QP to stop");
+}
+
 static int call_destroy(const struct qp *qp)
 {
 	struct cq *first = qp->sq.cq < qp->rq.cq ? qp->sq.cq : qp->rq.cq;

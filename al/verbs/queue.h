@@ -26,6 +26,16 @@ enum trace_reason {
 	TRACE_BY_REQUEST = 1 << 1,
 };
 
+/* A memory window, as the one send queue that can bind it knows it. Under the post lock. */
+struct window {
+	struct hash_node by_native, by_index;
+	ibal_obj_t handle;
+	struct ibv_mw *native;
+	const struct ibv_mr *mr;
+	uint32_t rkey;	    /* of the last bind, which the native gets when the next is posted */
+	struct key_use use; /* only its numbers: the last request that named the window */
+};
+
 /* The posting side of a send queue, a receive queue or an SRQ. Under its lock. */
 struct poster {
 	struct biased_lock *lock; /* own_lock, or one that QPs share with their doorbell */
@@ -66,6 +76,9 @@ struct poster {
 	ibal_obj_t *ahs;
 	uint32_t ah_count;
 	const struct ibv_pd *pd;
+
+	struct hash windows, window_indexes;
+	atomic_bool had_windows;
 };
 
 /* A receive queue's part in an SRQ. Under the SRQ's lock. */
@@ -110,6 +123,7 @@ struct queue {
 	struct poster poster;
 	struct srq_member member;
 	bool has_room;		  /* in the CQ */
+	bool closed;		  /* see ibal__cq_close_queue() */
 	uint32_t probe_slots;	  /* that the device's queue has beyond the depth */
 	_Atomic uint64_t awaited; /* the highest number that anyone has waited for */
 	struct waiter room;	  /* for a post that was refused with -EAGAIN */

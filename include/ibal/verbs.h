@@ -23,6 +23,7 @@ typedef struct { ibal_obj_t obj; } ibal_srq_t;
 typedef struct { ibal_obj_t obj; } ibal_qp_t;
 typedef struct { ibal_obj_t obj; } ibal_ah_t;
 typedef struct { ibal_obj_t obj; } ibal_mcast_t;
+typedef struct { ibal_obj_t obj; } ibal_mw_t;
 /* clang-format on */
 
 /* Ignore the types that you do not know. */
@@ -56,7 +57,7 @@ enum ibal_dev_feature {
 	IBAL_DEV_LINK = 1 << 0,	      /* ibal_qp_link(); without it, only connecting by address */
 	IBAL_DEV_IMMEDIATE = 1 << 1,  /* IBV_WR_SEND_WITH_IMM and IBV_WR_RDMA_WRITE_WITH_IMM */
 	IBAL_DEV_ATOMICS = 1 << 2,    /* IBV_WR_ATOMIC_CMP_AND_SWP and _FETCH_AND_ADD */
-	IBAL_DEV_INVALIDATE = 1 << 3, /* IBV_WR_LOCAL_INV, and keys that a peer can invalidate */
+	IBAL_DEV_INVALIDATE = 1 << 3, /* windows: IBV_WR_BIND_MW and IBV_WR_LOCAL_INV */
 	IBAL_DEV_SOFT = 1 << 4,	      /* the soft device: its natives are not for libibverbs */
 	IBAL_DEV_SEND_WITH_INV = 1 << 5, /* IBV_WR_SEND_WITH_INV */
 	IBAL_DEV_UNPINNED = 1 << 6, /* an MR pins no pages, so no locked-memory limit applies */
@@ -342,6 +343,15 @@ IBAL_MUST_CHECK int ibal_mcast_join(ibal_qp_t qp, const struct ibal_mcast_attr *
 /* The group's address, for ibal_ah_create_from_addr(). */
 IBAL_MUST_CHECK int ibal_mcast_get_addr(ibal_mcast_t mcast, struct ibal_qp_addr *addr);
 
+/* ---- Memory windows ---- */
+
+/*
+ * A window of type 2, which a post of IBV_WR_BIND_MW on qp binds to a part of mr. It depends on
+ * both. A closing window waits for the binds and local invalidations that name it.
+ */
+IBAL_MUST_CHECK int ibal_mw_create(ibal_qp_t qp, ibal_mr_t mr, const struct ibal_obj_attr *attr,
+				   ibal_mw_t *mw);
+
 /*
  * ---- Native objects ----
  *
@@ -354,6 +364,7 @@ struct ibv_mr *ibal_mr_native(ibal_mr_t mr);
 struct ibv_cq *ibal_cq_native(ibal_cq_t cq);
 struct ibv_srq *ibal_srq_native(ibal_srq_t srq);
 struct ibv_qp *ibal_qp_native(ibal_qp_t qp);
+struct ibv_mw *ibal_mw_native(ibal_mw_t mw);
 
 #ifdef __cplusplus
 }

@@ -31,6 +31,7 @@ contract_sources += tests/contract/srq.c
 contract_sources += tests/contract/success.c
 contract_sources += tests/contract/teardown.c
 contract_sources += tests/contract/threads.c
+contract_sources += tests/contract/windows.c
 contract_sources += tests/contract/pool.c
 contract_sources += tests/contract/pool_attach.c
 contract_sources += tests/contract/pool_life.c

@@ -1,5 +1,4 @@
 /* Each opcode of the table in docs/soft.md, with each set of flags, by its effect at the peer. */
-#include "al/provider/provider.h"
 #include "tests/contract/common.h"
 
 #define LENGTH 32
@@ -21,7 +20,6 @@ struct cell {
 	struct ibv_send_wr wr;
 	/* The key that the request should invalidate, and the memory that it opens until then. */
 	struct buffer *guarded;
-	struct ibv_mw *window;
 	uint32_t rkey;
 };
 
@@ -95,21 +93,19 @@ static bool key_works(const struct cell *cell)
 	return works;
 }
 
-/* The library does not post binds. An unsignaled one on the native QP makes no completion. */
 static void bind_window(struct cell *cell, struct end *owner)
 {
-	struct ibv_send_wr *bad, bind = { .opcode = IBV_WR_BIND_MW };
+	struct ibv_send_wr bind = make_send(IBV_WR_BIND_MW, NULL, NULL);
+	ibal_mw_t window;
 
-	struct ibv_pd *pd = ibal_pd_native(cell->rig->pd);
-
-	require_eq(ibal__provider_of(pd->context)->alloc_mw(pd, &cell->window), 0);
-	cell->rkey = ibv_inc_rkey(cell->window->rkey);
-	bind.bind_mw.mw = cell->window;
-	bind.bind_mw.rkey = cell->rkey;
+	require_ok(ibal_mw_create(owner->qp, cell->guarded->mr, NULL, &window));
+	bind.bind_mw.mw = ibal_mw_native(window);
+	bind.bind_mw.rkey = cell->rkey = ibv_inc_rkey(bind.bind_mw.mw->rkey);
 	bind.bind_mw.bind_info = (struct ibv_mw_bind_info){ ibal_mr_native(cell->guarded->mr),
 							    (uintptr_t)cell->guarded->bytes, LENGTH,
 							    IBV_ACCESS_REMOTE_WRITE };
-	require_eq(ibv_post_send(ibal_qp_native(owner->qp), &bind, &bad), 0);
+	bind.send_flags = cell->flags;
+	require_ok(end_post_send(owner, &bind));
 	require_eq(await_peer(owner), IBV_WC_SUCCESS);
 }
 
@@ -256,8 +252,6 @@ static void check_cell(struct cell *cell)
 	}
 	if (cell->guarded)
 		require_eq(key_works(cell), refusal != 0);
-	if (cell->window)
-		require_eq(ibal__provider_of(cell->window->context)->dealloc_mw(cell->window), 0);
 	rig_destroy(&cell->a->watch);
 	rig_destroy(&cell->arrivals->watch);
 }

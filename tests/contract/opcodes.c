@@ -263,6 +263,7 @@ TEST(an_opcode_that_the_device_lacks_is_refused_and_the_qp_lives)
 		{ IBV_WR_ATOMIC_FETCH_AND_ADD, IBAL_DEV_ATOMICS },
 		{ IBV_WR_LOCAL_INV, IBAL_DEV_INVALIDATE },
 		{ IBV_WR_SEND_WITH_INV, IBAL_DEV_SEND_WITH_INV },
+		{ IBV_WR_BIND_MW, IBAL_DEV_INVALIDATE },
 		{ IBV_WR_TSO, 0 },
 	};
 	struct bench bench = open_bench();

@@ -14,8 +14,7 @@ struct scene {
 	uint32_t rkey;
 };
 
-/* The library does not post binds. An unsignaled one on the native QP makes no CQE to confuse it.
- */
+/* The window is the host's own. An unsignaled bind on the native QP makes no CQE. */
 static void bind_window(struct scene *scene)
 {
 	struct ibv_send_wr *bad, bind = {

@@ -30,6 +30,7 @@ struct scene {
 	ibal_srq_t srq;
 	ibal_qp_t qp;
 	enum ibv_qp_type type; /* of the QPs that calls make */
+	ibal_mr_t mr;
 	ibal_obj_t stale;
 	struct sockaddr_in own;		 /* with port 0 */
 	struct sockaddr_storage address; /* of a listener */
@@ -42,6 +43,7 @@ struct scene {
 		ibal_dev_t dev;
 		ibal_pd_t pd;
 		ibal_mr_t mr;
+		ibal_mw_t mw;
 		ibal_cq_t cq;
 		ibal_srq_t srq;
 		ibal_qp_t qp;
@@ -110,6 +112,9 @@ static void open_scene(struct scene *scene, const struct call *call)
 	require_ok(ibal_pd_create(scene->dev, NULL, &scene->pd));
 	require_ok(ibal_cq_create(scene->dev, NULL, &scene->cq));
 	require_ok(ibal_srq_create(scene->pd, NULL, &scene->srq));
+	require_ok(ibal_mr_create(scene->pd,
+				  &(struct ibal_mr_attr){ .addr = scene->memory, .length = 64 },
+				  &scene->mr));
 	qp_attr.send_cq = scene->cq;
 	qp_attr.type = call->needs_ud ? IBV_QPT_UD : IBV_QPT_RC;
 	scene->type = call->type;
@@ -325,6 +330,23 @@ static int make_pd(struct scene *scene, int bad)
 TEST(a_failed_pd_create_changes_nothing)
 {
 	sweep_call((struct call){ .make = make_pd, .bad_arguments = 2 });
+}
+
+static int make_mw(struct scene *scene, int bad)
+{
+	const struct ibal_obj_attr attr = obj_attr(scene, bad);
+
+	return ibal_mw_create(scene->qp, bad == 2 ? (ibal_mr_t){ scene->cq.obj } : scene->mr, &attr,
+			      &scene->made.mw);
+}
+
+TEST(a_failed_mw_create_changes_nothing)
+{
+	struct rig *rig = rig_open(NULL);
+
+	rig_need(rig, IBAL_DEV_INVALIDATE, "memory windows");
+	rig_close(rig);
+	sweep_call((struct call){ .make = make_mw, .bad_arguments = 2 });
 }
 
 static int make_mr(struct scene *scene, int bad)

@@ -168,6 +168,35 @@ TEST_WITH_TIMEOUT(a_connection_survives_each_shortage, 60)
 	sweep(live_connected);
 }
 
+/* The close finds it bound. */
+static bool live_with_a_window(struct life *life)
+{
+	const struct ibal_mr_attr attr = { life->obj, life->memory, 64, IBV_ACCESS_MW_BIND };
+	struct ibv_send_wr wr = { .opcode = IBV_WR_BIND_MW };
+	ibal_qp_t qps[2];
+	ibal_mr_t mr;
+	ibal_mw_t mw;
+
+	if (!make_pair(life, (ibal_srq_t){ 0 }, qps) || !link_pair(life, qps) ||
+	    !MAKE(life, ibal_mr_create(life->pd, &attr, &mr)) ||
+	    !MAKE(life, ibal_mw_create(qps[0], mr, &life->obj, &mw)))
+		return false;
+	wr.bind_mw.mw = ibal_mw_native(mw);
+	wr.bind_mw.rkey = ibv_inc_rkey(wr.bind_mw.mw->rkey);
+	wr.bind_mw.bind_info = (struct ibv_mw_bind_info){ ibal_mr_native(mr), (uintptr_t)attr.addr,
+							  attr.length, IBV_ACCESS_REMOTE_READ };
+	return POST(life, ibal_qp_post_send(qps[0], &wr)) && dump(life);
+}
+
+TEST_WITH_TIMEOUT(a_window_survives_each_shortage, 60)
+{
+	struct rig *rig = rig_open(NULL);
+
+	rig_need(rig, IBAL_DEV_INVALIDATE, "memory windows");
+	rig_close(rig);
+	sweep(live_with_a_window);
+}
+
 static bool live_with_a_pool(struct life *life)
 {
 	struct ibal_pool_attr attr = { .obj = life->obj, .buffer_size = 64, .buffers = 2 * DEPTH };

@@ -33,6 +33,7 @@ struct node {
 		ibal_dev_t dev;
 		ibal_pd_t pd;
 		ibal_mr_t mr;
+		ibal_mw_t mw;
 		ibal_cq_t cq;
 		ibal_srq_t srq;
 		ibal_qp_t qp;

@@ -24,6 +24,9 @@ static const char *obstacle(unsigned flags)
 	if ((flags & NEEDS_DATAGRAMS) &&
 	    (!world.limits.max_ah || world.info.transport == IBV_TRANSPORT_IWARP))
 		return "the device has no UD QPs";
+	if ((flags & NEEDS_WINDOWS) &&
+	    (~world.info.features & (IBAL_DEV_INVALIDATE | IBAL_DEV_LINK)))
+		return "the device has no memory windows, or cannot link";
 	if ((flags & NEEDS_ADDRESS) && !has_address)
 		return "needs --address";
 	if ((flags & NEEDS_PAIRS) && !(world.info.features & IBAL_DEV_LINK) && !has_address)
