@@ -22,8 +22,6 @@
 #define PORT_ATTEMPTS 8
 /* The verbs devices share one endpoint, and the soft ones another. */
 #define MAX_ENDPOINTS 2
-/* Of an instance's devices, the oldest that are served: listing them must not need memory. */
-#define MAX_DEVICES 256
 #define PEERS_PER_TURN 32
 
 /*
@@ -39,7 +37,7 @@
 #define FLOOD_TICKS 2
 
 struct endpoint {
-	const struct cm_provider *provider; /* NULL once it is closed */
+	const struct cm_provider *provider; /* NULL while it is closed */
 	struct cm_port port;
 };
 
@@ -70,8 +68,8 @@ struct listener {
 	bool watching;	/* the epoll set */
 	bool accepting; /* the endpoints are enabled in it */
 	struct endpoint endpoints[MAX_ENDPOINTS];
-	unsigned endpoint_count;
-	struct list silent_peers; /* oldest first */
+	struct index_follower devices; /* of a listener on the instance */
+	struct list silent_peers;      /* oldest first */
 	unsigned silent_limit;
 	uint64_t ticks, flood_until;
 	bool ticking;
@@ -82,10 +80,10 @@ struct listener {
 /* ---- The devices that it serves ---- */
 
 /* Stores their handles, oldest first, and returns how many. */
-static int list_devices(const struct listener *listener, ibal_obj_t devices[MAX_DEVICES])
+static int list_devices(const struct listener *listener, ibal_obj_t devices[MAX_LISTED_DEVICES])
 {
 	if (!listener->on_one_device)
-		return ibal__index_list(listener, &ibal__dev_class, devices, MAX_DEVICES);
+		return ibal__index_list(listener, &ibal__dev_class, devices, MAX_LISTED_DEVICES);
 	devices[0] = listener->parent;
 	return 1;
 }
@@ -108,7 +106,7 @@ static int provider_of(ibal_obj_t handle, const struct cm_provider **provider)
 static ibal_obj_t find_device(const struct listener *listener, const struct cm_provider *provider,
 			      const char *name)
 {
-	ibal_obj_t devices[MAX_DEVICES], found = 0;
+	ibal_obj_t devices[MAX_LISTED_DEVICES], found = 0;
 	const int count = list_devices(listener, devices);
 
 	for (int i = 0; i < count && !found; i++) {
@@ -291,7 +289,7 @@ static void close_endpoint(const struct listener *listener, struct endpoint *end
 
 static void lose_device(struct listener *listener, struct endpoint *endpoint, const char *name)
 {
-	ibal_obj_t devices[MAX_DEVICES];
+	ibal_obj_t devices[MAX_LISTED_DEVICES];
 	const int count = list_devices(listener, devices);
 
 	for (int i = 0; i < count; i++) {
@@ -355,7 +353,7 @@ static void take_peers(struct listener *listener, struct endpoint *endpoint)
 
 static struct endpoint *as_endpoint(struct listener *listener, const void *tag)
 {
-	for (unsigned i = 0; i < listener->endpoint_count; i++)
+	for (unsigned i = 0; i < MAX_ENDPOINTS; i++)
 		if (tag == &listener->endpoints[i])
 			return &listener->endpoints[i];
 	return NULL;
@@ -386,7 +384,7 @@ static void set_accepting(struct listener *listener, bool accepting)
 	if (accepting == listener->accepting)
 		return;
 	listener->accepting = accepting;
-	for (unsigned i = 0; i < listener->endpoint_count; i++) {
+	for (unsigned i = 0; i < MAX_ENDPOINTS; i++) {
 		struct endpoint *endpoint = &listener->endpoints[i];
 
 		if (endpoint->provider)
@@ -423,44 +421,13 @@ static void plan_next_turn(struct listener *const *running)
 	}
 }
 
-static void run(void *arg, unsigned reasons)
-{
-	struct listener *const listener ON_EXIT(plan_next_turn) = arg;
-
-	if (reasons & IBAL_TASK_TIMER) {
-		listener->ticks++;
-		listener->ticking = false;
-		listener->backing_off = false;
-	}
-	serve_ready(listener);
-	expire_silent_peers(listener);
-}
-
 /* ---- Starting and stopping ---- */
-
-static int start_task(struct listener *listener)
-{
-	int err;
-
-	ibal_task_init(&listener->task, listener, 0, run, listener);
-	listener->accepting = true;
-	listener->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
-	err = listener->epoll_fd < 0 ? -errno : watch(listener, true);
-	for (unsigned i = 0; i < listener->endpoint_count && !err; i++)
-		err = control(listener, EPOLL_CTL_ADD, listener->endpoints[i].port.fd, EPOLLIN,
-			      &listener->endpoints[i]);
-	if (err)
-		return ibal_set_error(err, "cannot watch for peers on %s: %s",
-				      ibal__address_text(&listener->address).text,
-				      ibal__strerror(err));
-	return 0;
-}
 
 /* It copes with a listener that has not started, or only in part. */
 static void stop_listening(struct listener *listener)
 {
-	while (listener->endpoint_count)
-		close_endpoint(listener, &listener->endpoints[--listener->endpoint_count]);
+	for (unsigned i = 0; i < MAX_ENDPOINTS; i++)
+		close_endpoint(listener, &listener->endpoints[i]);
 	for (struct list *link; (link = list_pop(&listener->silent_peers));) {
 		const struct cm_provider *provider = silent_peer_of(link)->provider;
 		struct cm_request request = remove_silent_peer(listener, silent_peer_of(link));
@@ -476,8 +443,8 @@ static void stop_listening(struct listener *listener)
 /* The devices as one attempt to listen found them. Any may close or be lost while it goes on. */
 struct survey {
 	int count;
-	ibal_obj_t devices[MAX_DEVICES];
-	bool can_connect[MAX_DEVICES];
+	ibal_obj_t devices[MAX_LISTED_DEVICES];
+	bool can_connect[MAX_LISTED_DEVICES];
 	const struct cm_provider
 		*providers[MAX_ENDPOINTS]; /* the distinct tables of those that can */
 };
@@ -522,10 +489,19 @@ static bool are_all_open(const struct survey *survey)
 	return true;
 }
 
+/* With NULL, a place for a new one. */
+static struct endpoint *endpoint_of(struct listener *listener, const struct cm_provider *provider)
+{
+	for (unsigned i = 0; i < MAX_ENDPOINTS; i++)
+		if (listener->endpoints[i].provider == provider)
+			return &listener->endpoints[i];
+	return NULL;
+}
+
 static int open_endpoint(struct listener *listener, const struct survey *survey,
 			 const struct cm_provider *provider)
 {
-	struct endpoint *endpoint = &listener->endpoints[listener->endpoint_count];
+	struct endpoint *endpoint = endpoint_of(listener, NULL);
 	int err;
 
 	endpoint->port = (struct cm_port){ .address = listener->address };
@@ -533,30 +509,38 @@ static int open_endpoint(struct listener *listener, const struct survey *survey,
 	if (err)
 		return err;
 	endpoint->provider = provider;
-	listener->endpoint_count++;
-	ibal__address_set_port(&listener->address, cm_address_port(&endpoint->port.address));
+	/* Once it has a port, other threads may be reading the address. */
+	if (!cm_address_port(&listener->address))
+		ibal__address_set_port(&listener->address,
+				       cm_address_port(&endpoint->port.address));
 	if (!endpoint->port.device[0] || has_device(survey, endpoint->port.device))
 		return 0;
 
 	provider->unlisten(&endpoint->port);
 	endpoint->provider = NULL;
-	listener->endpoint_count--;
 	return ibal_set_error(-EADDRNOTAVAIL,
 			      "cannot listen on %s: it belongs to %s, so listen on that device",
 			      ibal__address_text(&listener->address).text, endpoint->port.device);
 }
 
+static bool is_for_another_kind(int err)
+{
+	return err == -EADDRNOTAVAIL || err == -ENODEV;
+}
+
 /* An address need not suit every kind of device, as long as it suits one. */
 static int open_endpoints(struct listener *listener, const struct survey *survey)
 {
+	bool listening = false;
 	int err = 0;
 
 	for (int i = 0; i < MAX_ENDPOINTS && survey->providers[i]; i++) {
 		err = open_endpoint(listener, survey, survey->providers[i]);
-		if (err && err != -EADDRNOTAVAIL && err != -ENODEV)
+		if (err && !is_for_another_kind(err))
 			return err;
+		listening |= !err;
 	}
-	return listener->endpoint_count ? 0 : err;
+	return listening ? 0 : err;
 }
 
 static int try_listening(struct listener *listener, struct survey *survey)
@@ -571,6 +555,24 @@ static int try_listening(struct listener *listener, struct survey *survey)
 		ibal__address_set_port(&listener->address, 0);
 	}
 	return err;
+}
+
+static int start_task(struct listener *listener)
+{
+	int err;
+
+	listener->accepting = true;
+	listener->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
+	err = listener->epoll_fd < 0 ? -errno : watch(listener, true);
+	for (unsigned i = 0; i < MAX_ENDPOINTS && !err; i++)
+		if (listener->endpoints[i].provider)
+			err = control(listener, EPOLL_CTL_ADD, listener->endpoints[i].port.fd,
+				      EPOLLIN, &listener->endpoints[i]);
+	if (err)
+		return ibal_set_error(err, "cannot watch for peers on %s: %s",
+				      ibal__address_text(&listener->address).text,
+				      ibal__strerror(err));
+	return 0;
 }
 
 /* If a device closes meanwhile, a failure may be its doing. The call then counts as the later. */
@@ -591,12 +593,69 @@ static int start_listening(struct listener *listener)
 	return start_task(listener);
 }
 
+/* ---- Devices that are opened later ---- */
+
+static int add_endpoint(struct listener *listener, const struct survey *survey,
+			const struct cm_provider *provider)
+{
+	int err = open_endpoint(listener, survey, provider);
+	struct endpoint *endpoint = endpoint_of(listener, provider);
+
+	if (err)
+		return err;
+	err = control(listener, EPOLL_CTL_ADD, endpoint->port.fd, listener->accepting ? EPOLLIN : 0,
+		      endpoint);
+	if (!err)
+		return 0;
+	close_endpoint(listener, endpoint);
+	return ibal_set_error(err, "cannot watch for peers: %s", ibal__strerror(err));
+}
+
+/* A kind of device lacks an endpoint if it is new here, or if the address's device was lost. */
+static void serve_new_devices(struct listener *listener)
+{
+	struct survey survey;
+
+	if (take_survey(listener, &survey))
+		return;
+	for (int i = 0; i < MAX_ENDPOINTS && survey.providers[i]; i++) {
+		const struct cm_provider *provider = survey.providers[i];
+		struct endpoint *endpoint = endpoint_of(listener, provider);
+		const int err = endpoint ? 0 : add_endpoint(listener, &survey, provider);
+
+		if (endpoint && provider->refresh)
+			provider->refresh(&endpoint->port);
+		if (err && !is_for_another_kind(err))
+			ibal_log(listener, IBAL_LOG_ERROR, "does not serve a new device: %s",
+				 ibal_last_error());
+	}
+}
+
 /* ---- The object ---- */
+
+static void run(void *arg, unsigned reasons)
+{
+	struct listener *const listener ON_EXIT(plan_next_turn) = arg;
+
+	if (reasons & IBAL_TASK_TIMER) {
+		listener->ticks++;
+		listener->ticking = false;
+		listener->backing_off = false;
+	}
+	serve_ready(listener);
+	expire_silent_peers(listener);
+	if (atomic_exchange(&listener->devices.news, false))
+		serve_new_devices(listener);
+}
 
 /* Here and not in teardown, so that a reference to the listener does not keep peers waiting. */
 static void listener_closing(void *state)
 {
-	stop_listening(state);
+	struct listener *listener = state;
+
+	if (!listener->on_one_device)
+		ibal__index_remove(&listener->devices.entry);
+	stop_listening(listener);
 }
 
 static void listener_dump(void *state, struct ibal_dumper *dumper)
@@ -672,6 +731,9 @@ int ibal_listener_create(ibal_obj_t parent, const struct ibal_listener_attr *att
 	state->silent_limit = MAX_SILENT;
 	state->epoll_fd = -1;
 	list_init(&state->silent_peers);
+	ibal_task_init(&state->task, state, 0, run, state);
+	if (!on_one_device)
+		ibal__index_follow(&state->devices, state, &state->task);
 
 	err = start_listening(state);
 	if (err) {

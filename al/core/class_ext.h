@@ -6,7 +6,8 @@
  *    data path, and forms of them that skip the searches;
  *  - error.h has the error messages that many calls share;
  *  - an instance's class lets a call check that a handle is an ibal_t;
- *  - an instance's index is a faster ibal_obj_list(), which walks only the indexed children;
+ *  - an instance's index is a faster ibal_obj_list(), which walks only the indexed children, and
+ *    which can wake a task when it grows;
  *  - a log follower keeps a copy of ibal_log_enabled() up to date, for the data path;
  *  - the gate's asymmetric fence is available for a class's own synchronization;
  *  - TASK_SLOW changes only when a task runs.
@@ -32,6 +33,17 @@ void ibal__index_add(struct index_entry *entry, void *state);
 void ibal__index_remove(struct index_entry *entry);
 /* Stores up to room handles of one class's live objects, oldest first, from state's instance. */
 int ibal__index_list(const void *state, const struct ibal_class *cls, ibal_obj_t *list, int room);
+
+struct index_follower {
+	struct index_entry entry; /* for ibal__index_remove() */
+	struct ibal_task *task;
+	atomic_bool news; /* for the task to clear */
+};
+
+/* From now on, each ibal__index_announce() sets follower->news and defers the task. */
+void ibal__index_follow(struct index_follower *follower, void *state, struct ibal_task *task);
+/* Says that an object of the index has been committed. It ignores an instance that is closing. */
+void ibal__index_announce(ibal_t al);
 
 struct log_follower {
 	struct list link;

@@ -20,6 +20,38 @@ void ibal__index_remove(struct index_entry *entry)
 	instance_unlock(instance);
 }
 
+void ibal__index_follow(struct index_follower *follower, void *state, struct ibal_task *task)
+{
+	struct instance *instance = object_of(state)->instance;
+
+	follower->entry.state = state;
+	follower->task = task;
+	instance_lock(instance);
+	list_append(&instance->index_followers, &follower->entry.link);
+	instance_unlock(instance);
+}
+
+void ibal__index_announce(ibal_t al)
+{
+	struct instance *instance;
+	void *state;
+
+	if (ibal_pin_as(al.obj, &ibal__instance_class, &state))
+		return;
+	instance = object_of(state)->instance;
+	instance_lock(instance);
+	for (const struct list *at = instance->index_followers.next;
+	     at != &instance->index_followers; at = at->next) {
+		struct index_follower *follower =
+			container_of(at, struct index_follower, entry.link);
+
+		follower->news = true;
+		ibal__task_defer((struct task *)follower->task);
+	}
+	instance_unlock(instance);
+	ibal_unpin(al.obj);
+}
+
 int ibal__index_list(const void *state, const struct ibal_class *cls, ibal_obj_t *list, int room)
 {
 	struct instance *instance = object_of(state)->instance;

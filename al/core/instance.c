@@ -121,6 +121,7 @@ static struct instance *allocate(const struct ibal_attr *attr)
 	pthread_cond_init(&instance->phase_moved, NULL);
 	pthread_mutex_init(&instance->mutex, NULL);
 	list_init(&instance->index);
+	list_init(&instance->index_followers);
 	list_init(&instance->log_followers);
 	list_init(&instance->due);
 	list_init(&instance->followers);

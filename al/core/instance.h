@@ -87,7 +87,7 @@ struct instance {
 	_Atomic size_t keep;
 	enum instance_phase phase;
 	struct object *root;
-	struct list index; /* see index.c */
+	struct list index, index_followers; /* see index.c */
 
 	/* Fixed at the open. */
 	enum pin_mode pin_mode;

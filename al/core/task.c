@@ -52,6 +52,13 @@ static void dequeue(struct task *task)
 	list_remove(&task->queue);
 }
 
+void ibal__task_defer(struct task *task)
+{
+	atomic_fetch_or(&task->reasons, IBAL_TASK_DEFERRED);
+	if (enlist(task))
+		schedule(task);
+}
+
 void ibal__task_set_timer(struct task *task, int delay_ms)
 {
 	struct instance *instance = task->object->instance;

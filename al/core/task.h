@@ -35,6 +35,7 @@ struct __attribute__((may_alias)) task {
 
 /* task.c: the mutex is held. */
 
+void ibal__task_defer(struct task *task);
 void ibal__task_set_timer(struct task *task, int delay_ms);
 /* Fires the timers that had expired by the cutoff. */
 void ibal__tasks_expire(struct instance *instance, uint64_t cutoff);

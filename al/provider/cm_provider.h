@@ -142,6 +142,9 @@ struct cm_provider {
 	 * such as -EMFILE, the layer leaves the port alone for a while.
 	 */
 	int (*take)(struct cm_port *port, struct cm_request *request);
+	/* Optional: a device has been opened, which may have come since the port began to listen.
+	 */
+	void (*refresh)(struct cm_port *port);
 	/* A forked child that holds the descriptors must not keep the port open. */
 	void (*unlisten)(struct cm_port *port);
 

@@ -16,6 +16,8 @@
 #include <ibal/class.h>
 #include <ibal/verbs.h>
 
+#include "complib/list.h"
+
 /* A sender that finds no receive waits 0.64 ms. The kernel's connection manager would say 655. */
 #define QP_MIN_RNR_TIMER 12
 
@@ -121,9 +123,34 @@ struct adapter {
 	struct adapter_cm_state *_Atomic cm_state;
 };
 
+/* A device that is present. It gets another id if it leaves and returns. */
+struct sighting {
+	uint64_t id;
+	struct ibal_dev_info info;
+};
+
+typedef int sighting_fn(void *arg, const struct sighting *sighting);
+
+/* One watch's part in one provider. The layer sets the first two fields. */
+struct provider_watch {
+	void *object;		   /* for ibal_task_init(); its tasks have stopped before unwatch */
+	struct ibal_task *changed; /* to defer whenever a scan might give a new result */
+	struct ibal_task task;
+	int fd;
+	struct list link;
+};
+
 struct provider {
 	/* As ibal_dev_list(). */
 	int (*list)(struct ibal_dev_info *list, int room);
+	/* Calls see for each device, with no lock held, and stops at its first error. */
+	int (*scan)(sighting_fn *see, void *arg);
+	/* The id that a scan gives this device, for as long as it stays. */
+	uint64_t (*identify)(const struct adapter *adapter);
+	/* A failure sets error text, and leaves nothing to unwatch. */
+	int (*watch)(struct provider_watch *watch);
+	void (*unwatch)(struct provider_watch *watch);
+
 	/* close follows even a failed open or adopt, and frees whatever they had set up. */
 	int (*open)(struct adapter *adapter, const char *name);
 	int (*adopt)(struct adapter *adapter, struct ibv_context *context, bool take_events);
@@ -215,6 +242,8 @@ struct provider {
 
 extern const struct provider ibal__ibverbs_provider;
 extern const struct provider ibal__soft_provider;
+#define PROVIDER_COUNT 2
+extern const struct provider *const ibal__providers[PROVIDER_COUNT];
 
 /* The provider that serves a name: "soft" and "soft:..." are the soft device's. */
 const struct provider *ibal__provider_for(const char *name);

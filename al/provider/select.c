@@ -5,6 +5,9 @@
 #include "al/provider/provider.h"
 #include "al/provider/soft/parts.h"
 
+const struct provider *const ibal__providers[PROVIDER_COUNT] = { &ibal__ibverbs_provider,
+								 &ibal__soft_provider };
+
 const struct provider *ibal__provider_for(const char *name)
 {
 	if (name && (strcmp(name, "soft") == 0 || strncmp(name, "soft:", strlen("soft:")) == 0))

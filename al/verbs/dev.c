@@ -338,6 +338,15 @@ static int learn_limits(struct dev *dev)
 	return ibal__dev_result(dev, err, "read the limits");
 }
 
+/* err is the result of the provider's open or adopt. */
+static int finish(ibal_t al, struct dev *dev, int err, ibal_dev_t *handle)
+{
+	err = ibal__child_finish(dev, err ? err : learn_limits(dev), &handle->obj);
+	if (!err)
+		ibal__index_announce(al);
+	return err;
+}
+
 int ibal_dev_open(ibal_t al, const char *name, const struct ibal_dev_attr *attr, ibal_dev_t *dev)
 {
 	struct dev *state;
@@ -353,7 +362,7 @@ int ibal_dev_open(ibal_t al, const char *name, const struct ibal_dev_attr *attr,
 	if (err)
 		return err;
 	err = dev_provider(state)->open(&state->adapter, name);
-	return ibal__child_finish(state, err ? err : learn_limits(state), &dev->obj);
+	return finish(al, state, err, dev);
 }
 
 int ibal_dev_adopt(ibal_t al, struct ibv_context *native, const struct ibal_dev_attr *attr,
@@ -368,7 +377,7 @@ int ibal_dev_adopt(ibal_t al, struct ibv_context *native, const struct ibal_dev_
 	if (err)
 		return err;
 	err = dev_provider(state)->adopt(&state->adapter, native, attr && attr->take_events);
-	return ibal__child_finish(state, err ? err : learn_limits(state), &dev->obj);
+	return finish(al, state, err, dev);
 }
 
 int ibal_dev_feed_event(ibal_dev_t dev, const struct ibv_async_event *event)

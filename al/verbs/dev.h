@@ -11,6 +11,8 @@
 #include "complib/hash.h"
 #include "complib/list.h"
 
+/* Of an instance's devices, the oldest that are listed: listing them must not need memory. */
+#define MAX_LISTED_DEVICES 256
 #define DEV_REMOVAL_WAIT "the kernel to finish removing the device"
 
 /* A CQ, QP or SRQ, as its device knows it. A CQ's state begins with this. */
@@ -41,7 +43,7 @@ struct dev {
 	struct inbox inbox;
 	ibal_event_fn *on_event;
 	bool loss_told;
-	struct index_entry index_entry; /* by which listeners find it */
+	struct index_entry index_entry; /* by which listeners and watches find it */
 };
 
 extern const struct ibal_class ibal__dev_class;

@@ -6,6 +6,7 @@ lib_sources += al/verbs/cq.c
 lib_sources += al/verbs/cq_fd.c
 lib_sources += al/verbs/cq_setup.c
 lib_sources += al/verbs/dev.c
+lib_sources += al/verbs/dev_watch.c
 lib_sources += al/verbs/event.c
 lib_sources += al/verbs/host_native.c
 lib_sources += al/verbs/keys.c

@@ -69,7 +69,7 @@ struct ibal_listener_attr {
 	ibal_event_fn *on_event; /* IBAL_EVENT_ADDR_CHANGE; it never overlaps on_request */
 };
 
-/* parent: one device, or the instance for every device that it has open. */
+/* parent: one device, or the instance for every device that it has open or opens later. */
 IBAL_MUST_CHECK int ibal_listener_create(ibal_obj_t parent, const struct ibal_listener_attr *attr,
 					 ibal_listener_t *listener);
 /* The address with the port that was chosen. */

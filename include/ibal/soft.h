@@ -126,7 +126,7 @@ int ibal_soft_cut(ibal_qp_t qp);
  * it gives -ENODEV until it is replugged. An open without a unit is an adapter of its own.
  */
 int ibal_soft_unplug(ibal_dev_t dev);
-/* Lets a unit be opened again. Devices that were lost stay lost. */
+/* Lets a unit be opened again, and tells ibal_dev_watch(). Devices that were lost stay lost. */
 int ibal_soft_replug(unsigned unit);
 
 #ifdef __cplusplus

@@ -77,6 +77,20 @@ struct ibal_dev_info {
 /* Stores up to room devices, the soft one last, and returns how many there are. */
 IBAL_MUST_CHECK int ibal_dev_list(struct ibal_dev_info *list, int room);
 
+struct ibal_dev_watch_attr {
+	struct ibal_obj_attr obj;
+	/* Required. info lasts for the callback. One watch's calls never overlap. */
+	void (*on_change)(ibal_obj_t watch, const struct ibal_dev_info *info, bool present,
+			  void *context);
+};
+
+/*
+ * Reports the devices that are present, then each that comes or goes, until the watch is destroyed.
+ * The instance's openings of a device that goes get IBAL_EVENT_DEVICE_LOST.
+ */
+IBAL_MUST_CHECK int ibal_dev_watch(ibal_t al, const struct ibal_dev_watch_attr *attr,
+				   ibal_obj_t *watch);
+
 struct ibal_dev_attr {
 	struct ibal_obj_attr obj;
 	ibal_event_fn *on_event;

@@ -32,6 +32,7 @@ contract_sources += tests/contract/success.c
 contract_sources += tests/contract/teardown.c
 contract_sources += tests/contract/threads.c
 contract_sources += tests/contract/windows.c
+contract_sources += tests/contract/arrival.c
 contract_sources += tests/contract/pool.c
 contract_sources += tests/contract/pool_attach.c
 contract_sources += tests/contract/pool_life.c

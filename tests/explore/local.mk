@@ -11,6 +11,7 @@ explore_scenarios += tests/explore/scenarios/posting.c
 explore_scenarios += tests/explore/scenarios/bias.c
 explore_scenarios += tests/explore/scenarios/keys.c
 explore_scenarios += tests/explore/scenarios/window.c
+explore_scenarios += tests/explore/scenarios/arrival.c
 explore_scenarios += tests/explore/scenarios/lending.c
 explore_scenarios += tests/explore/scenarios/silent.c
 explore_scenarios += tests/explore/scenarios/datagram.c

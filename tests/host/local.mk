@@ -15,7 +15,7 @@ tests_host_host_SOURCES += tests/host/misbehaving.c
 tests_host_host_SOURCES += tests/host/srq_kills.c
 tests_host_host_LDADD = $(support_archive) libibal.a $(test_libs)
 
-tests_host_verbs_SOURCES = tests/contract/common.c
+tests_host_verbs_SOURCES = tests/contract/cm_rig.c tests/contract/common.c
 tests_host_verbs_SOURCES += tests/host/adopt.c
 tests_host_verbs_SOURCES += tests/host/hotplug.c
 tests_host_verbs_SOURCES += tests/host/lost.c

@@ -2,6 +2,8 @@
  * Removing a real device under traffic. Since that takes it from everyone, the test runs only if
  * IBAL_TEST_REMOVE and IBAL_TEST_RESTORE hold the shell commands for it.
  */
+#include "tests/contract/cm_rig.h"
+#include "tests/contract/news.h"
 #include "tests/host/lost.h"
 
 #include <spawn.h>
@@ -59,15 +61,20 @@ static void reopen(struct rig *rig)
 	rig->mem = rig_buffer(rig, RIG_MEM_SIZE);
 }
 
+static struct rig *open_removable(void)
+{
+	if (!getenv("IBAL_TEST_REMOVE") || !getenv("IBAL_TEST_RESTORE"))
+		test_skip("IBAL_TEST_REMOVE and IBAL_TEST_RESTORE are not set");
+	return rig_open(NULL);
+}
+
 TEST_WITH_TIMEOUT(a_device_that_is_removed_under_traffic_and_added_again_reconnects, 3)
 {
 	struct rig *rig;
 	struct pair pair;
 	ibal_dev_t dev;
 
-	if (!getenv("IBAL_TEST_REMOVE") || !getenv("IBAL_TEST_RESTORE"))
-		test_skip("IBAL_TEST_REMOVE and IBAL_TEST_RESTORE are not set");
-	rig = rig_open(NULL);
+	rig = open_removable();
 	pair = get_busy(rig);
 	for (int round = 0; round < 2; round++) {
 		pid_t remover = start("IBAL_TEST_REMOVE");
@@ -85,4 +92,85 @@ TEST_WITH_TIMEOUT(a_device_that_is_removed_under_traffic_and_added_again_reconne
 		pair = get_busy(rig);
 	}
 	rig_close(rig);
+}
+
+static void require_change(struct news *news, char sign)
+{
+	char text[IBAL_DEV_NAME_MAX + 3];
+
+	snprintf(text, sizeof(text), "%c%s ", sign, rig_device_name());
+	require_news(news, text);
+}
+
+/* news may be NULL. */
+static void remove_and_restore(struct rig *rig, struct news *news)
+{
+	const pid_t remover = start("IBAL_TEST_REMOVE");
+
+	if (news)
+		require_change(news, '-');
+	require_lost(rig);
+	rig_destroy(rig->dev_watch);
+	rig_settle();
+	finish(remover);
+	finish(start("IBAL_TEST_RESTORE"));
+	if (news)
+		require_change(news, '+');
+	reopen(rig);
+	rig_settle();
+}
+
+static void connect_once(struct rig *rig, struct host *host)
+{
+	const unsigned index = host->count;
+	struct end *caller = dial(rig, host, NULL);
+	struct end *callee = pick_up(rig, await_request(host, index), caller);
+
+	rig_exchange(caller, callee);
+	rig_destroy(&caller->watch);
+	rig_destroy(&callee->watch);
+}
+
+/* With no id to hear of the removal, it also has to get librdmacm to close its context. */
+TEST_WITH_TIMEOUT(a_watch_sees_an_idle_device_leave_and_return, 3)
+{
+	struct rig *rig = open_removable();
+	struct news *news = news_open(rig);
+
+	require_news(news, NULL);
+	for (int round = 0; round < 2; round++) {
+		connect_once(rig, host_open(rig, NULL));
+		rig_destroy(rig->dev_watch);
+		reopen(rig);
+		remove_and_restore(rig, news);
+	}
+	connect_once(rig, host_open(rig, NULL));
+	rig_close(rig);
+}
+
+/* There is no watch, so only the listener can notice the second removal. */
+static void listen_through_removals(bool wildcard)
+{
+	struct rig *rig = open_removable();
+	union address own = own_address(rig), any = address_of("0.0.0.0", 0);
+	struct host *host = host_open_in(
+		rig, rig->al.obj,
+		&(struct ibal_listener_attr){ .address = wildcard ? &any.any : &own.any });
+
+	set_port(&own, port_of(&host->address));
+	host->address = own;
+	remove_and_restore(rig, NULL);
+	remove_and_restore(rig, NULL);
+	connect_once(rig, host);
+	rig_close(rig);
+}
+
+TEST_WITH_TIMEOUT(a_listener_on_the_instance_serves_its_address_when_the_device_is_back, 3)
+{
+	listen_through_removals(false);
+}
+
+TEST_WITH_TIMEOUT(a_wildcard_listener_serves_a_device_that_is_back_and_sees_it_leave_again, 3)
+{
+	listen_through_removals(true);
 }

@@ -319,6 +319,28 @@ TEST(a_failed_dev_open_changes_nothing)
 	sweep_call((struct call){ .make = make_dev, .bad_arguments = 2 });
 }
 
+static void on_change(ibal_obj_t watch, const struct ibal_dev_info *info, bool present,
+		      void *context)
+{
+	(void)watch;
+	(void)info;
+	(void)present;
+	on_callback(context);
+}
+
+static int make_watch(struct scene *scene, int bad)
+{
+	const struct ibal_dev_watch_attr attr = { obj_attr(scene, bad),
+						  bad == 2 ? NULL : on_change };
+
+	return ibal_dev_watch(scene->al, &attr, &scene->made.obj);
+}
+
+TEST(a_failed_dev_watch_changes_nothing)
+{
+	sweep_call((struct call){ .make = make_watch, .bad_arguments = 2 });
+}
+
 static int make_pd(struct scene *scene, int bad)
 {
 	const struct ibal_obj_attr attr = obj_attr(scene, bad);

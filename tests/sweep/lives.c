@@ -2,6 +2,7 @@
 #include "tests/sweep/life.h"
 
 #include <ibal/pool.h>
+#include <string.h>
 
 #define MESSAGES 3
 #define DEPTH 8
@@ -195,6 +196,31 @@ TEST_WITH_TIMEOUT(a_window_survives_each_shortage, 60)
 	rig_need(rig, IBAL_DEV_INVALIDATE, "memory windows");
 	rig_close(rig);
 	sweep(live_with_a_window);
+}
+
+static void on_change(ibal_obj_t watch, const struct ibal_dev_info *info, bool present,
+		      void *context)
+{
+	(void)watch;
+	require(present);
+	((struct life *)context)->received += !strcmp(info->name, "soft");
+}
+
+/* A listing that runs short is repeated, and must not pass for the loss of a device. */
+static bool live_with_a_watch(struct life *life)
+{
+	const struct ibal_dev_watch_attr attr = { life->obj, on_change };
+	ibal_obj_t watch;
+	ibal_pd_t pd;
+
+	return MAKE(life, ibal_dev_watch(life->al, &attr, &watch)) &&
+	       life_await(life, &life->received, 1) &&
+	       MAKE(life, ibal_pd_create(life->dev, &life->obj, &pd));
+}
+
+TEST_WITH_TIMEOUT(a_watch_survives_each_shortage, 60)
+{
+	sweep(live_with_a_watch);
 }
 
 static bool live_with_a_pool(struct life *life)

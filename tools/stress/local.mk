@@ -57,6 +57,7 @@ stress_sources += tools/stress/scenarios/stream.c
 stress_sources += tools/stress/scenarios/trees.c
 stress_sources += tools/stress/scenarios/wakeup.c
 stress_sources += tools/stress/scenarios/windows.c
+stress_sources += tools/stress/scenarios/arrival.c
 
 bin_PROGRAMS += ibal-stress
 ibal_stress_SOURCES = $(stress_sources)

@@ -87,7 +87,7 @@ enum scenario_flag {
 	KEEPS_ITS_DEVICE = 1 << 6, /* --faults does not unplug it */
 	LONG_ROUNDS = 1 << 7,	   /* so that slow growth within one instance shows */
 	NEEDS_DATAGRAMS = 1 << 12,
-	NEEDS_WINDOWS = 1 << 8,	   /* and a device that links */
+	NEEDS_WINDOWS = 1 << 8, /* and a device that links */
 };
 
 struct scenario {

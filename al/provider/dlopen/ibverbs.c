@@ -45,6 +45,7 @@
 	  (struct ibv_comp_channel *channel, struct ibv_cq **cq, void **cq_context), \
 	  (channel, cq, cq_context)) \
 	X("IBVERBS_1.1", __be64, ibv_get_device_guid, 0, (struct ibv_device *device), (device)) \
+	X("IBVERBS_1.9", int, ibv_get_device_index, -1, (struct ibv_device *device), (device)) \
 	X("IBVERBS_1.1", struct ibv_device **, ibv_get_device_list, NULL, (int *num_devices), \
 	  (num_devices)) \
 	X("IBVERBS_1.1", const char *, ibv_get_device_name, NULL, (struct ibv_device *device), \

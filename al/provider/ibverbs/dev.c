@@ -12,6 +12,11 @@
 #define NAMES_SIZE 200
 #define SOFT_ADVICE "the name \"soft\", or IBAL_DEVICE=soft, chooses the soft device"
 
+static bool is_shortage(int error)
+{
+	return error == ENOMEM || error == EMFILE || error == ENFILE;
+}
+
 /* Returns the number of devices. *devices is NULL on a machine that has no RDMA support. */
 static int get_devices(struct ibv_device ***devices)
 {
@@ -21,7 +26,7 @@ static int get_devices(struct ibv_device ***devices)
 	*devices = ibv_get_device_list(&count);
 	if (*devices)
 		return count;
-	return errno == ENOMEM || errno == EMFILE || errno == ENFILE ? -errno : 0;
+	return is_shortage(errno) ? -errno : 0;
 }
 
 static void put_devices(struct ibv_device **devices)
@@ -66,6 +71,36 @@ static int list_devices(struct ibal_dev_info *list, int room)
 		describe(devices[i], &list[i]);
 	put_devices(devices);
 	return count;
+}
+
+/* The kernel does not soon reuse an index. Without RDMA netlink there is only the GUID. */
+static uint64_t id_of(struct ibv_device *device)
+{
+	const int index = ibv_get_device_index(device);
+
+	return index >= 0 ? (uint64_t)index : ibv_get_device_guid(device);
+}
+
+static uint64_t identify(const struct adapter *adapter)
+{
+	return id_of(adapter->context->device);
+}
+
+static int scan(sighting_fn *see, void *arg)
+{
+	struct ibv_device **devices;
+	const int count = get_devices(&devices);
+	/* libibverbs leaves out a device that it lacks the means to look at, and still succeeds. */
+	int err = is_shortage(errno) ? -errno : 0;
+
+	for (int i = 0; i < count && !err; i++) {
+		struct sighting sighting = { .id = id_of(devices[i]) };
+
+		describe(devices[i], &sighting.info);
+		err = see(arg, &sighting);
+	}
+	put_devices(devices);
+	return err;
 }
 
 static int query_device(struct adapter *adapter, struct ibv_device_attr *attr)
@@ -273,6 +308,10 @@ static uint8_t find_active_port(struct adapter *adapter, uint8_t other_than,
 
 const struct provider ibal__ibverbs_provider = {
 	.list = list_devices,
+	.scan = scan,
+	.identify = identify,
+	.watch = ibal__ibverbs_watch,
+	.unwatch = ibal__ibverbs_unwatch,
 	.open = open_device,
 	.adopt = adopt_device,
 	.close = close_device,

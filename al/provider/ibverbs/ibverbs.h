@@ -61,6 +61,12 @@ void ibal__ibverbs_unguard(bool guarded);
 /* A destroy's result, with the EIO that libibverbs can be told to hide. Clear errno before it. */
 int ibal__ibverbs_unmask(struct ibv_context *context, int err);
 
+/* uevents.c */
+int ibal__ibverbs_watch(struct provider_watch *watch);
+void ibal__ibverbs_unwatch(struct provider_watch *watch);
+/* Called when a device is being removed. It is NULL until the process uses librdmacm, if ever. */
+extern void (*_Atomic ibal__after_removal)(void);
+
 /* objects.c */
 int ibal__ibverbs_alloc_pd(struct adapter *adapter, struct ibv_pd **pd);
 int ibal__ibverbs_dealloc_pd(struct ibv_pd *pd);

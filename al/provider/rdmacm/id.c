@@ -4,7 +4,20 @@
 #include <string.h>
 
 #include "al/core/class_ext.h"
+#include "al/provider/ibverbs/ibverbs.h"
 #include "al/provider/rdmacm/rdmacm.h"
+
+/*
+ * librdmacm holds a context of its own on each device, and the kernel's removal waits for it. It
+ * lets go with the device's last id, but only if it has listed the devices since.
+ */
+static void notice_removal(void)
+{
+	struct ibv_context **list = rdma_get_devices(NULL);
+
+	if (list)
+		rdma_free_devices(list);
+}
 
 int ibal__rdmacm_open_channel(struct rdma_event_channel **channel)
 {
@@ -18,6 +31,8 @@ int ibal__rdmacm_open_channel(struct rdma_event_channel **channel)
 		rdma_destroy_event_channel(opened);
 		return err;
 	}
+	/* Its context outlasts the ids, which alone would hear of a removal. */
+	ibal__after_removal = notice_removal;
 	*channel = opened;
 	return 0;
 }
@@ -66,18 +81,6 @@ void ibal__rdmacm_close_id(struct rdma_cm_id *id)
 
 	ibal__rdmacm_destroy_id(id);
 	rdma_destroy_event_channel(channel);
-}
-
-/*
- * librdmacm holds a context of its own on each device, and the kernel's removal waits for it. It
- * lets go with the device's last id, but only if it has listed the devices since.
- */
-static void notice_removal(void)
-{
-	struct ibv_context **list = rdma_get_devices(NULL);
-
-	if (list)
-		rdma_free_devices(list);
 }
 
 int ibal__rdmacm_next_event(struct rdma_event_channel *channel, struct rdmacm_event *event)

@@ -209,6 +209,13 @@ int ibal__rdmacm_take(struct cm_port *port, struct cm_request *request)
 	return -ENODEV;
 }
 
+/* The kernel itself extends a wildcard to a new device. */
+void ibal__rdmacm_refresh(struct cm_port *port)
+{
+	if (ibal__address_is_wildcard(&port->address))
+		post_lookouts(port->private);
+}
+
 void ibal__rdmacm_unlisten(struct cm_port *port)
 {
 	free_listening(port->private);

@@ -34,6 +34,7 @@ const struct cm_provider ibal__rdmacm_provider = {
 	.max_private_data = max_private_data,
 	.listen = ibal__rdmacm_listen,
 	.take = ibal__rdmacm_take,
+	.refresh = ibal__rdmacm_refresh,
 	.unlisten = ibal__rdmacm_unlisten,
 	.read_request = read_request,
 	.read_depths = ibal__rdmacm_read_depths,

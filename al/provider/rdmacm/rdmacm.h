@@ -54,6 +54,7 @@ void ibal__rdmacm_linger(struct adapter *adapter, struct rdma_cm_id *id);
 /* listen.c */
 int ibal__rdmacm_listen(struct cm_port *port, int backlog);
 int ibal__rdmacm_take(struct cm_port *port, struct cm_request *request);
+void ibal__rdmacm_refresh(struct cm_port *port);
 void ibal__rdmacm_unlisten(struct cm_port *port);
 void ibal__rdmacm_reject(struct cm_request *request, const struct cm_data *data);
 

@@ -26,6 +26,31 @@ static int list_devices(struct ibal_dev_info *list, int room)
 	return 1;
 }
 
+static int scan(sighting_fn *see, void *arg)
+{
+	uint64_t ids[IBAL_SOFT_MAX_UNIT + 1];
+	int err = 0;
+
+	ibal__soft_list_units(ids);
+	for (unsigned unit = 0; unit < ARRAY_SIZE(ids) && !err; unit++) {
+		struct sighting sighting;
+
+		if (!ids[unit])
+			continue;
+		sighting = (struct sighting){ ids[unit], listing };
+		if (unit)
+			snprintf(sighting.info.name, sizeof(sighting.info.name), "soft:unit=%u",
+				 unit);
+		err = see(arg, &sighting);
+	}
+	return err;
+}
+
+static uint64_t identify(const struct adapter *adapter)
+{
+	return soft_dev_of(adapter->context)->id;
+}
+
 static void init_context(struct soft_dev *dev)
 {
 	dev->device.node_type = IBV_NODE_CA;
@@ -217,6 +242,10 @@ static int query_gid(struct adapter *adapter, uint8_t port, uint32_t index,
 
 const struct provider ibal__soft_provider = {
 	.list = list_devices,
+	.scan = scan,
+	.identify = identify,
+	.watch = ibal__soft_watch,
+	.unwatch = ibal__soft_unwatch,
 	.open = open_device,
 	.adopt = adopt_device,
 	.close = close_device,

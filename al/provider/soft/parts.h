@@ -29,6 +29,10 @@ struct soft_dev *ibal__soft_registry_find(const union ibv_gid *gid);
 bool ibal__soft_is_remote(const struct soft_dev *dev, const union ibv_gid *gid);
 void ibal__soft_dev_lose(struct soft_dev *dev);
 void ibal__soft_unplug(struct soft_dev *dev);
+/* Stores each unit's id, or 0 if it is absent. Unit 0 stands for all opens that name none. */
+void ibal__soft_list_units(uint64_t ids[IBAL_SOFT_MAX_UNIT + 1]);
+int ibal__soft_watch(struct provider_watch *watch);
+void ibal__soft_unwatch(struct provider_watch *watch);
 
 /* fault.c */
 uint64_t ibal__soft_rng_next(uint64_t *rng);

@@ -1,6 +1,6 @@
 /*
- * The soft devices of the process: finding a QP's peer by GID, and unplugging. Their GIDs share
- * the first half, so a GID shows whether its device is, or was, in this process.
+ * The soft devices of the process: finding a QP's peer by GID, plugging and unplugging. Their GIDs
+ * share the first half, so a GID shows whether its device is, or was, in this process.
  */
 #include <errno.h>
 #include <stdlib.h>
@@ -9,6 +9,7 @@
 #include "al/provider/soft/parts.h"
 
 #define UNIQUE_LOCAL_PREFIX 0xfd
+#define NO_UNIT_ID 1
 #define GID_SUFFIX_AT (sizeof(union ibv_gid) - sizeof(uint32_t))
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -16,8 +17,11 @@ static struct soft_table devices; /* by gid_suffix */
 static __be64 local_prefix;	  /* from the first device's random GID */
 static struct unit {
 	struct list devices; /* all zeros until the first is opened */
+	uint64_t id; /* 0 until it is first opened or replugged, and while it is unplugged */
 	bool unplugged;
 } units[IBAL_SOFT_MAX_UNIT + 1];
+static uint64_t last_id = NO_UNIT_ID;
+static struct list watches = { .next = &watches, .prev = &watches };
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static int atfork_error;
 
@@ -29,11 +33,22 @@ static void start_afresh(void)
 	devices.count = 0;
 	local_prefix = 0;
 	memset(units, 0, sizeof(units));
+	list_init(&watches);
 }
 
 static void watch_forks(void)
 {
 	atfork_error = pthread_atfork(NULL, NULL, start_afresh);
+}
+
+static void set_plugged(struct unit *unit, bool plugged)
+{
+	unit->unplugged = !plugged;
+	if (plugged == (unit->id != 0))
+		return;
+	unit->id = plugged ? ++last_id : 0;
+	for (struct list *node = watches.next; node != &watches; node = node->next)
+		ibal_task_defer(container_of(node, struct provider_watch, link)->changed);
 }
 
 static int add(struct soft_dev *dev)
@@ -56,6 +71,9 @@ static int add(struct soft_dev *dev)
 	if (!unit->devices.next)
 		list_init(&unit->devices);
 	list_append(&unit->devices, &dev->on_unit);
+	if (dev->config.unit)
+		set_plugged(unit, true);
+	dev->id = dev->config.unit ? unit->id : NO_UNIT_ID;
 	return 0;
 }
 
@@ -144,7 +162,7 @@ void ibal__soft_unplug(struct soft_dev *dev)
 
 	pthread_mutex_lock(&lock);
 	if (dev->config.unit) {
-		unit->unplugged = true;
+		set_plugged(unit, false);
 		for (struct list *node = unit->devices.next; node != &unit->devices;
 		     node = node->next)
 			unplug_one(container_of(node, struct soft_dev, on_unit));
@@ -161,7 +179,35 @@ int ibal_soft_replug(unsigned unit)
 				      unit, IBAL_SOFT_MAX_UNIT);
 	pthread_once(&once, watch_forks);
 	pthread_mutex_lock(&lock);
-	units[unit].unplugged = false;
+	set_plugged(&units[unit], true);
 	pthread_mutex_unlock(&lock);
 	return 0;
+}
+
+void ibal__soft_list_units(uint64_t ids[IBAL_SOFT_MAX_UNIT + 1])
+{
+	ids[0] = NO_UNIT_ID;
+	pthread_mutex_lock(&lock);
+	for (size_t i = 1; i < ARRAY_SIZE(units); i++)
+		ids[i] = units[i].id;
+	pthread_mutex_unlock(&lock);
+}
+
+int ibal__soft_watch(struct provider_watch *watch)
+{
+	pthread_once(&once, watch_forks);
+	if (atfork_error)
+		return ibal_set_error(-atfork_error, "cannot register a fork handler: %s",
+				      strerror(atfork_error));
+	pthread_mutex_lock(&lock);
+	list_append(&watches, &watch->link);
+	pthread_mutex_unlock(&lock);
+	return 0;
+}
+
+void ibal__soft_unwatch(struct provider_watch *watch)
+{
+	pthread_mutex_lock(&lock);
+	list_remove(&watch->link);
+	pthread_mutex_unlock(&lock);
 }

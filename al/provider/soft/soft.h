@@ -89,6 +89,7 @@ struct soft_dev {
 	uint32_t gid_suffix; /* its last four bytes, by which the registry finds it */
 	__be64 local_prefix; /* the first half of every GID in this process */
 	struct list on_unit;
+	uint64_t id;		 /* its unit's, when it was opened */
 	atomic_uint connections; /* QPs that are connected by address */
 	struct soft_faults faults;
 	struct ibal_task deferred_task;

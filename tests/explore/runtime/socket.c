@@ -119,10 +119,11 @@ int __wrap_socket(int family, int type, int protocol)
 {
 	struct socket *socket = new_socket();
 
-	socket->is_datagram = family == AF_UNIX && type & SOCK_DGRAM;
-	require_msg((socket->is_datagram || (family == AF_INET && type & SOCK_STREAM)) &&
-			    type & SOCK_NONBLOCK && !protocol,
-		    "the explorer has only TCP over IPv4 and Unix datagrams, both non-blocking");
+	socket->is_datagram = (family == AF_UNIX || family == AF_NETLINK) && type & SOCK_DGRAM;
+	require_msg(
+		(socket->is_datagram || (family == AF_INET && type & SOCK_STREAM)) &&
+			type & SOCK_NONBLOCK && (!protocol || family == AF_NETLINK),
+		"the explorer has only TCP over IPv4 and datagram sockets that stay empty, all non-blocking");
 	return open_socket(socket);
 }
 
