@@ -95,20 +95,25 @@ int ibal__keys_wait(struct key_wait *wait, void *object, const struct ibv_contex
 		    uint64_t lkey);
 
 /* The last use to have been found among keys like this. Most drivers keep an index above 8 bits. */
-static ALWAYS_INLINE struct key_use **recent_for(struct key_cache *cache, uint64_t lkey)
+static ALWAYS_INLINE struct key_use **recent_for(struct key_cache *cache, uint32_t lkey)
 {
 	return &cache->recent[(lkey >> 8) % RECENT_KEYS];
 }
 
-/* NULL if the cache lacks the key. */
-static ALWAYS_INLINE struct key_use *keys_find(struct key_cache *cache, uint64_t lkey)
+/* NULL if the cache lacks the key. The node is the first member, so NULL stays NULL. */
+static ALWAYS_INLINE struct key_use *keys_search(const struct key_cache *cache, uint64_t key)
+{
+	return (struct key_use *)(void *)hash_find(&cache->by_key, key);
+}
+
+/* The same for an lkey, by way of the recent uses. */
+static ALWAYS_INLINE struct key_use *keys_find(struct key_cache *cache, uint32_t lkey)
 {
 	struct key_use *use = *recent_for(cache, lkey);
 
 	if (likely(use->in_cache.key == lkey))
 		return use;
-	/* The node is the first member, so NULL stays NULL. */
-	use = (struct key_use *)(void *)hash_find(&cache->by_key, lkey);
+	use = keys_search(cache, lkey);
 	if (likely(use))
 		*recent_for(cache, lkey) = use;
 	return use;

@@ -424,7 +424,7 @@ static int name_ah(struct poster *poster, struct ibv_send_wr *copy, uint64_t fir
 	if (ah->pd->native != poster->pd)
 		return ibal_set_error(-EXDEV, "cannot post to %s: %s is of another PD",
 				      name_of(poster), ibal_obj_name(ah));
-	use = keys_find(&poster->keys, ah_key(handle));
+	use = keys_search(&poster->keys, ah_key(handle));
 	use = use ? use : ibal__keys_add(&poster->keys, ah_key(handle));
 	if (!use)
 		return -ENOMEM;
@@ -559,7 +559,7 @@ static void forget_keys(struct poster *poster, const struct any_wr *wr, uint32_t
 		}
 	}
 	for (uint32_t i = 0; i < poster->ah_count; i++) {
-		struct key_use *use = keys_find(&poster->keys, ah_key(poster->ahs[i]));
+		struct key_use *use = keys_search(&poster->keys, ah_key(poster->ahs[i]));
 
 		if (use)
 			key_use_undo(use, first);

@@ -132,3 +132,22 @@ TEST(the_adapters_numa_node_and_vectors_are_reported)
 	require_eq(rig->info.comp_vectors, 4);
 	rig_close(rig);
 }
+
+/* The model refuses the QP, but by then its CQ has changed over to ibv_poll_cq(). */
+TEST(a_cq_in_a_thread_domain_serves_rc_once_it_expects_datagrams)
+{
+	struct rig *rig = rig_open(NULL);
+	const struct ibal_cq_attr cq_attr = { .mode = IBAL_CQ_MANUAL, .single_threaded = true };
+	struct ibal_qp_attr attr = { .send_cq = rig_cq(rig, &cq_attr)->cq };
+	struct pair pair = rig_pair(rig, &attr);
+	ibal_qp_t qp;
+
+	/* Only ibv_poll_cq() gives the source QP. */
+	rig_exchange(pair.a, pair.b);
+	require_eq(await_recv(pair.b, 0)->wc.src_qp, 0);
+	attr.type = IBV_QPT_UD;
+	require_lt(ibal_qp_create(rig->pd, &attr, &qp), 0);
+	rig_exchange(pair.a, pair.b);
+	require_eq(await_recv(pair.b, 1)->wc.src_qp, pair.a->qp_num);
+	rig_close(rig);
+}
