@@ -48,13 +48,6 @@ int ibal__pin_slow(ibal_obj_t handle, enum pin_kind kind, struct pin_entry *late
 	return err ? ibal__fail_handle(handle) : 0;
 }
 
-void ibal__pin_erase_fenced(struct pin_entry *entry, const struct slot *slot, ibal_obj_t handle)
-{
-	atomic_store(&entry->handle, PIN_FREE);
-	if (unlikely(atomic_load(&slot->gate) != gate_key(handle, PIN_FENCED)))
-		ibal__wake(handle);
-}
-
 COLD void ibal__pass_forget(enum pass_entry index, struct pin_memo *memo)
 {
 	const ibal_obj_t handle = memo->handle;

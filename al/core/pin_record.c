@@ -70,6 +70,13 @@ static void set_entries(ibal_obj_t value)
 		ibal__pins.memos[i].handle = ~i;
 }
 
+void ibal__pin_erase_fenced(struct pin_entry *entry, const struct slot *slot, ibal_obj_t handle)
+{
+	atomic_store(&entry->handle, PIN_FREE);
+	if (unlikely(atomic_load(&slot->gate) != gate_key(handle, PIN_FENCED)))
+		ibal__wake(handle);
+}
+
 static void on_thread_exit(void *unused)
 {
 	(void)unused;

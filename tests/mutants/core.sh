@@ -83,7 +83,7 @@ an_unpin_with_no_release_is_caught() {
 }
 
 an_unpin_that_wakes_nobody_is_caught() {
-	mutate al/core/pin.c '	ibal__wake(handle);' ';'
+	mutate al/core/pin_record.c '	ibal__wake(handle);' ';'
 	explorer_finds 'lost wake-up' a_pin_holds_or_fails_against_a_destroy
 }
 
