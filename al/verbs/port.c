@@ -84,8 +84,11 @@ static int merit_here(uint32_t ifindex, const union cm_address *address)
 	struct ifreq interface = { .ifr_ifindex = (int)ifindex };
 	int merit = 0;
 
+	/* A shortage passes, and must not decide the GID for good. A sandbox's refusal does not. */
 	if (fd < 0)
-		return 0;
+		return errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS
+			       ? -errno
+			       : 0;
 	if (!ioctl(fd, SIOCGIFNAME, &interface) && !ioctl(fd, SIOCGIFFLAGS, &interface) &&
 	    (interface.ifr_flags & IFF_UP))
 		merit |= MERIT_INTERFACE_UP;
@@ -95,15 +98,17 @@ static int merit_here(uint32_t ifindex, const union cm_address *address)
 	return merit;
 }
 
+/* Or -errno. */
 static int merit_of(const struct ibv_gid_entry *gid)
 {
 	union cm_address address;
+	int here;
 
 	if (gid->gid_type == IBV_GID_TYPE_IB)
 		return BEST_MERIT;
 	address = ibal__address_of_gid(gid);
-	return (int)reach_of(gid, &address) << MERIT_REACH_SHIFT |
-	       (gid->ndev_ifindex ? merit_here(gid->ndev_ifindex, &address) : 0);
+	here = gid->ndev_ifindex ? merit_here(gid->ndev_ifindex, &address) : 0;
+	return here < 0 ? here : (int)reach_of(gid, &address) << MERIT_REACH_SHIFT | here;
 }
 
 static bool is_same(const struct ibv_gid_entry *a, const struct ibv_gid_entry *b)
@@ -129,6 +134,10 @@ static int search(const struct port *port, uint32_t first, uint32_t last,
 		if (err || (wanted && !is_same(&gid, wanted)))
 			continue;
 		merit = wanted || first == last ? BEST_MERIT : merit_of(&gid);
+		if (merit < 0)
+			return ibal_set_error(
+				merit, "cannot open a socket to choose among the GIDs of %s: %s",
+				dev_name(dev), ibal__strerror(merit));
 		if (merit > best) {
 			best = merit;
 			*found = gid;

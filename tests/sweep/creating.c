@@ -119,9 +119,6 @@ static void open_scene(struct scene *scene, const struct call *call)
 	qp_attr.type = call->needs_ud ? IBV_QPT_UD : IBV_QPT_RC;
 	scene->type = call->type;
 	require_ok(ibal_qp_create(scene->pd, &qp_attr, &scene->qp));
-	/* Without a socket to ask about its interfaces, a QP would choose a worse GID. */
-	if (call->needs_ud)
-		require_ok(ibal_qp_get_addr(scene->qp, &(struct ibal_qp_addr){ { 0 } }));
 	/* The model has no rdma_cm. */
 	if (MODEL(model_step))
 		return;
