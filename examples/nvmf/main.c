@@ -171,7 +171,10 @@ int main(int argc, char **argv)
 	if (signal_fd < 0 || stop_fd < 0)
 		die(strerror(errno));
 
-	/* The disk outlives the device. After a removal, serve it again when the device is back. */
+	/*
+	 * The disk outlives the device. After a removal, keep trying to serve it again: a device
+	 * can be back before its address is, so ibal_dev_watch() alone would not do.
+	 */
 	while (!interrupted) {
 		struct target target = { 0 };
 		ibal_t al;

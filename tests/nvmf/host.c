@@ -17,6 +17,7 @@ struct link {
 	bool connected, ended;
 	unsigned sent, responses;
 	uint16_t rejection;
+	uint32_t invalidated; /* the last key that a response has taken away */
 };
 
 /* One command is outstanding at a time, so all links share this. */
@@ -32,6 +33,7 @@ static struct {
 static ibal_t al;
 static ibal_pd_t pd;
 static ibal_cq_t cq;
+static ibal_mr_t mr;
 static uint32_t lkey, rkey;
 static struct link links[2 * QUEUES_PER_CORE + 32];
 static unsigned link_count;
@@ -43,6 +45,8 @@ static void on_completion(ibal_qp_t qp, const struct ibv_wc *wc, int count, void
 	(void)qp;
 	for (int i = 0; i < count; i++) {
 		link->responses += wc[i].status == IBV_WC_SUCCESS && wc[i].opcode == IBV_WC_RECV;
+		if (wc[i].wc_flags & IBV_WC_WITH_INV)
+			link->invalidated = wc[i].invalidated_rkey;
 		link->sent += wc[i].opcode == IBV_WC_SEND;
 	}
 }
@@ -65,9 +69,8 @@ static void open_device(void)
 {
 	const struct ibal_mr_attr attr = { .addr = &memory,
 					   .length = sizeof(memory),
-					   .access = RIG_ACCESS };
+					   .access = RIG_ACCESS | IBV_ACCESS_MW_BIND };
 	ibal_dev_t dev;
-	ibal_mr_t mr;
 
 	if (!getenv("NVMF_ADDRESS") || !getenv("NVMF_PORT"))
 		test_skip("it needs the target that tests/nvmf/test.sh starts");
@@ -253,6 +256,47 @@ static void require_working(struct link *io)
 static void close_device(void)
 {
 	require_ok(ibal_close(al, -1));
+}
+
+static void bind_data(const struct link *link, ibal_mw_t window, uint32_t key)
+{
+	const struct ibv_send_wr bind = {
+		.opcode = IBV_WR_BIND_MW,
+		.bind_mw = { ibal_mw_native(window),
+			     key,
+			     { ibal_mr_native(mr), (uintptr_t)memory.data, BLOCK_BYTES,
+			       IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE } },
+	};
+
+	require_ok(ibal_qp_post_send(link->qp, &bind));
+}
+
+/* A window can be bound again only once its key has been invalidated. */
+TEST(a_response_invalidates_the_key_of_a_command_that_asks_for_it)
+{
+	const struct nvme_command commands[] = { blocks(NVME_WRITE, 0, 1), blocks(NVME_READ, 0, 1),
+						 blocks(NVME_READ, BLOCKS, 1) };
+	const int statuses[] = { NVME_OK, NVME_OK, NVME_BAD_LBA };
+	ibal_mw_t window;
+	uint32_t key;
+
+	open_device();
+
+	const struct controller host = open_controller(0);
+
+	require_working(host.io);
+	require_eq(host.io->invalidated, 0);
+	require_ok(ibal_mw_create(host.io->qp, mr, NULL, &window));
+	key = ibal_mw_native(window)->rkey;
+	for (size_t i = 0; i < ARRAY_SIZE(commands); i++) {
+		key = ibv_inc_rkey(key);
+		bind_data(host.io, window, key);
+		require_eq(submit(host.io, with_sgl(commands[i], SGL_KEYED_INVALIDATE,
+						    (uintptr_t)memory.data, BLOCK_BYTES, key)),
+			   statuses[i]);
+		require_eq(host.io->invalidated, key);
+	}
+	close_device();
 }
 
 TEST(a_malformed_command_gets_its_nvme_error_and_the_queue_goes_on)
