@@ -125,7 +125,7 @@ TEST(a_peer_cannot_take_back_credit_or_claim_more_than_was_offered)
 	puppet_hear(&puppet, DATA);
 	puppet_say(&puppet, (struct message){ UPDATE, .consumed = 100 });
 	puppet_say(&puppet, (struct message){ UPDATE, .consumed = 99 });
-	require_complaint(puppet.pipe, EPROTO, "credit for 99 bytes, after 100");
+	require_complaint(puppet.pipe, EPROTO, "99 bytes, but the valid range is 100 to");
 	rig_close(rig);
 }
 
