@@ -1,4 +1,5 @@
-/* Each opcode of the table in docs/adapters.md, with each set of flags, by its effect at the peer. */
+/* Each opcode of the table in docs/adapters.md, with each set of flags, by its effect at the peer.
+ */
 #include "tests/contract/common.h"
 
 #define LENGTH 32
