@@ -9,7 +9,7 @@ LIMIT_S=180
 an_unacknowledged_event_is_caught() {
 	local name=two_cqs_whose_events_are_read_in_one_pass_can_both_be_destroyed
 
-	mutate al/provider/ibverbs/events.c 'ibv_ack_cq_events(cq, 1);' ''
+	mutate al/provider/ibverbs/events.c $'ibv_ack_cq_events(cq, 1);\n\treturn 0;' 'return 0;'
 	build contract plain contract
 	# The guest sees only the current folder.
 	cp tests/contract/contract "$tmp/sound"

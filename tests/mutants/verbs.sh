@@ -168,7 +168,7 @@ a_use_that_is_recycled_while_in_use_is_caught() {
 }
 
 a_refused_post_that_does_not_undo_its_keys_is_caught() {
-	mutate al/verbs/post.c 'key_use_undo(use, first);' ';'
+	mutate al/verbs/post.c $'\t\t\t\tkey_use_undo(use, first);' ';'
 	explorer_finds 'lost wake-up' a_refused_chain_neither_holds_a_closing_mr_nor_lets_it_go
 }
 
