@@ -23,6 +23,7 @@ AC_SEARCH_LIBS([dlopen], [dl])
 IBAL_WITH_RDMACM
 IBAL_DLOPEN
 IBAL_SANITIZER
+IBAL_SIM
 
 # Only tests, examples and benchmarks use these.
 IBAL_OPTIONAL_LIBRARY([CHECK], [check])

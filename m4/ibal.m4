@@ -46,6 +46,15 @@ AC_DEFUN([IBAL_DLOPEN],
 	 AC_SUBST([PC_CFLAGS])
 	 AM_CONDITIONAL([DLOPEN], [test "$enable_dlopen" = yes])])
 
+# IBAL_SIM
+# ibal-sim speaks the interface that rxe has had since Linux 5.16, and needs no such kernel to run.
+AC_DEFUN([IBAL_SIM],
+	[AC_CHECK_MEMBER([struct rxe_create_ah_resp.ah_num], [have_sim=yes],
+		[AC_MSG_WARN([ibal-sim is left out: it needs the headers of Linux 5.16 or later])],
+		[[#include <netinet/in.h>
+		  #include <rdma/rdma_user_rxe.h>]])
+	 AM_CONDITIONAL([HAVE_SIM], [test "$have_sim" = yes])])
+
 # IBAL_SANITIZER
 AC_DEFUN([IBAL_SANITIZER],
 	[AC_ARG_ENABLE([sanitizer],

@@ -62,6 +62,7 @@ include tests/bench/local.mk
 include tests/counting/local.mk
 include tests/adapter/local.mk
 include tests/mlx5/local.mk
+include tests/sim/local.mk
 include tests/guest/local.mk
 include tests/property/local.mk
 include tests/explore/local.mk
@@ -100,4 +101,4 @@ check-asan check-tsan:
 
 clean-local:
 	rm -rf test-logs sanitize fuzz callgrind
-	rm -rf test-logs sanitize roff
+	rm -rf test-logs sanitize roff sim-root

@@ -9,4 +9,5 @@ ibal_ping_LDADD = $(tool_ldadd)
 ibal_cat_LDADD = $(tool_ldadd)
 ibal_ttcp_LDADD = $(tool_ldadd)
 
+include tools/sim/local.mk
 include tools/stress/local.mk

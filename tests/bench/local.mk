@@ -17,6 +17,10 @@ bench_sources += tests/bench/bystanders.c
 bench_sources += tests/bench/crc32c.c
 bench_sources += tests/bench/stream.c tests/bench/stream_tcp.c
 bench_sources += tests/bench/iwarp.c
+if HAVE_SIM
+bench_sources += tests/bench/sim.c
+bench_tools = ibal-sim
+endif
 
 # Likewise, the rows that need a device of the kernel's. A file may be in both lists.
 # Streams come first: they fork, and a child cannot use a context that librdmacm opened before.
@@ -75,7 +79,7 @@ bench-program:
 	@test -n '$(ISAL_LIBS)' && test -n '$(GOBJECT_LIBS)' && test -n '$(URCU_LIBS)' || { \
 		echo "the benchmark needs its peers: install libisal-dev, libglib2.0-dev" \
 			"and liburcu-dev, then run configure again" >&2; exit 1; }
-	@$(MAKE) $(AM_MAKEFLAGS) tests/bench/bench
+	@$(MAKE) $(AM_MAKEFLAGS) tests/bench/bench $(bench_tools)
 
 bench-host: bench-program
 	@set -f; tests/bench/bench --json bench.json $(ROWS)

@@ -1,5 +1,6 @@
 /*
  * Memory windows, of type 2B: only the QP that has bound a window can reach or invalidate it.
+ * ibal-sim changes a new window's type to 1, and then every QP of its PD can reach and rebind it.
  *
  * A window names its MR by key, so an access through it is checked twice, and needs no other
  * protection against a deregistration. Windows are found and freed by the rules of mem.c.
@@ -20,6 +21,7 @@ struct soft_mw {
 	uint32_t rkey;
 	uint64_t addr; /* of its first byte, in the MR */
 	struct soft_bind bind;
+	struct lock lock; /* takes the place of the QP's for type 1; innermost */
 };
 
 static bool overlaps_an_mr(const struct soft_dev *dev, uint32_t index)
@@ -110,7 +112,9 @@ static struct soft_mw *find_bound(struct soft_qp *qp, uint32_t rkey)
 {
 	struct soft_mw *mw = find(qp, rkey);
 
-	return mw && load_acquire(&mw->qp_num) == qp->ibv.qp_num && mw->rkey == rkey ? mw : NULL;
+	if (!mw || mw->ibv.type != IBV_MW_TYPE_2)
+		return NULL;
+	return load_acquire(&mw->qp_num) == qp->ibv.qp_num && mw->rkey == rkey ? mw : NULL;
 }
 
 static bool may_bind(const struct soft_mr *mr, uint64_t addr, const struct soft_bind *bind)
@@ -122,14 +126,12 @@ static bool may_bind(const struct soft_mr *mr, uint64_t addr, const struct soft_
 	       bind->length && soft_is_within(addr - mr->iova, bind->length, mr->ibv.length);
 }
 
-static bool bind_window(struct soft_qp *qp, const struct soft_send *send)
+static bool bind_free(struct soft_qp *qp, struct soft_mw *mw, const struct soft_send *send)
 {
-	struct soft_mw *mw = find(qp, send->rkey);
 	struct soft_mr *mr = soft_find_mr(qp->dev, send->bind.lkey);
 	uint32_t unbound = 0;
 
-	if (!mw || !mr || mr->ibv.pd != qp->ibv.pd ||
-	    !may_bind(mr, send->remote_addr, &send->bind) ||
+	if (!mr || mr->ibv.pd != qp->ibv.pd || !may_bind(mr, send->remote_addr, &send->bind) ||
 	    !atomic_compare_exchange_strong(&mw->qp_num, &unbound, qp->ibv.qp_num))
 		return false;
 	mr->windows++;
@@ -137,6 +139,22 @@ static bool bind_window(struct soft_qp *qp, const struct soft_send *send)
 	mw->addr = send->remote_addr;
 	mw->bind = send->bind;
 	return true;
+}
+
+/* For type 1, a bind replaces the last, and one of no bytes only invalidates. */
+static bool bind_window(struct soft_qp *qp, const struct soft_send *send)
+{
+	struct soft_mw *mw = find(qp, send->rkey);
+	bool done;
+
+	if (!mw || mw->ibv.type == IBV_MW_TYPE_2)
+		return mw && bind_free(qp, mw, send);
+	lock_acquire(&mw->lock);
+	if (mw->qp_num)
+		unbind(qp->dev, mw);
+	done = !send->bind.length || bind_free(qp, mw, send);
+	lock_release(&mw->lock);
+	return done;
 }
 
 bool ibal__soft_is_bound(struct soft_qp *qp, uint32_t rkey)
@@ -169,14 +187,11 @@ enum ibv_wc_status ibal__soft_execute_local(struct soft_qp *qp, const struct sof
 	return done ? IBV_WC_SUCCESS : IBV_WC_MW_BIND_ERR;
 }
 
-enum soft_denial ibal__soft_see_through(struct soft_qp *qp, uint32_t *key, uint64_t *addr,
-					uint64_t length, unsigned access)
+static enum soft_denial translate(const struct soft_mw *mw, uint32_t *key, uint64_t *addr,
+				  uint64_t length, unsigned access)
 {
-	const struct soft_mw *mw = find_bound(qp, *key);
 	uint64_t offset;
 
-	if (!mw)
-		return SOFT_NO_SUCH_KEY;
 	if (access & ~mw->bind.access)
 		return SOFT_NO_RIGHT;
 	offset = mw->bind.access & IBV_ACCESS_ZERO_BASED ? *addr : *addr - mw->addr;
@@ -187,4 +202,22 @@ enum soft_denial ibal__soft_see_through(struct soft_qp *qp, uint32_t *key, uint6
 	*key = mw->bind.lkey;
 	*addr = mw->addr + offset;
 	return SOFT_GRANTED;
+}
+
+enum soft_denial ibal__soft_see_through(struct soft_qp *qp, uint32_t *key, uint64_t *addr,
+					uint64_t length, unsigned access)
+{
+	enum soft_denial denial = SOFT_NO_SUCH_KEY;
+	struct soft_mw *mw = find_bound(qp, *key);
+
+	if (mw)
+		return translate(mw, key, addr, length, access);
+	mw = find(qp, *key);
+	if (!mw || mw->ibv.type == IBV_MW_TYPE_2)
+		return denial;
+	lock_acquire(&mw->lock);
+	if (mw->qp_num && mw->rkey == *key)
+		denial = translate(mw, key, addr, length, access);
+	lock_release(&mw->lock);
+	return denial;
 }
