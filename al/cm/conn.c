@@ -1,4 +1,4 @@
-/* A connection, from the start of its handshake to its close. It stands between QP and provider. */
+/* A connection, from the start of its handshake to its close. It connects a QP to a cm_provider. */
 #include "al/cm/conn.h"
 
 #include <stdlib.h>
@@ -92,7 +92,10 @@ static bool hang_up(struct qp_connection *hooks, int cause)
 	struct conn *conn = container_of(hooks, struct conn, hooks);
 
 	conn->provider->hang_up(&conn->cm, cause);
-	/* Under the lock, since a teardown that sees the flag goes on to free the object. */
+	/*
+	 * Do all this under the lock: once the teardown hook sees the flag, the object can be
+	 * freed.
+	 */
 	lock_acquire(&conn->lock);
 	conn->hung_up = true;
 	ibal_task_defer(&conn->task);
@@ -124,7 +127,10 @@ static bool is_in_handshake(struct conn *conn)
 	return in_handshake;
 }
 
-/* Input puts the timeout off only until the provider has read it, and a handshake has little. */
+/*
+ * Unread input postpones the timeout, but only until the provider has read it. A handshake has
+ * little input, so this is bounded.
+ */
 static void check_handshake_deadline(struct conn *conn)
 {
 	static const struct cm_end late = { .cause = -ETIMEDOUT,
@@ -160,7 +166,10 @@ static void log_why(struct conn *conn)
 			 ibal__address_text(&conn->cm.peer).text, why);
 }
 
-/* A closing QP hangs up by itself, once the calls that have it pinned are over. */
+/*
+ * If the QP is closing too, it hangs up by itself, once the calls that have it pinned have
+ * returned.
+ */
 static void transport_closing(void *state)
 {
 	struct conn *conn = ((struct transport *)state)->conn;
@@ -302,7 +311,10 @@ int ibal__conn_start(struct conn *conn, struct cm_request *request)
 		return err;
 	}
 	transport->conn = conn;
-	/* It fails only for a QP that is being destroyed, as if that had come after this call. */
+	/*
+	 * This fails only if the QP is being destroyed. Behave as if that destroy came after this
+	 * call.
+	 */
 	(void)!ibal_obj_commit(transport, &handle);
 	return 0;
 }

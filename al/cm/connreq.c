@@ -1,4 +1,6 @@
-/* Connection requests. Each is answered exactly once: if not by the user, then when it closes. */
+/*
+ * Connection requests. Each is answered exactly once: by the user, or else rejected when it closes.
+ */
 #include "al/cm/connreq.h"
 
 #include <errno.h>

@@ -1,4 +1,4 @@
-/* A connection request that the user has been told of. */
+/* A connection request that has been passed to on_request. */
 #ifndef AL_CM_CONNREQ_H
 #define AL_CM_CONNREQ_H
 
@@ -26,15 +26,15 @@ struct connreq {
 	struct ibal_task timer;
 	struct deadline deadline;
 
-	/* Held while answering, so that an answer that fails can leave the request to another. */
+	/* Held while answering, so that if one answer fails, another thread can still try. */
 	pthread_mutex_t lock;
 	bool answered;
 	struct cm_request native;
 };
 
 /*
- * After 0 the object owns the native request. It may be destroyed at any moment, or be gone
- * already, so pin *handle before reading **peer. It sets error text.
+ * On success the object owns the native request. The object may be destroyed at any moment, or be
+ * gone already, so pin *handle before reading **peer. Sets the error text.
  */
 int ibal__connreq_create(struct backlog *backlog, ibal_obj_t device,
 			 const struct cm_provider *provider, const struct cm_request *native,
@@ -42,7 +42,7 @@ int ibal__connreq_create(struct backlog *backlog, ibal_obj_t device,
 
 /* Pins and locks a request that is still unanswered. It sets error text. */
 int ibal__connreq_claim(ibal_connreq_t handle, struct connreq **request);
-/* Ends a claim. If it was answered, the native request has gone and the object is destroyed. */
+/* Unlocks and unpins. If "answered", the native request is gone, and this destroys the object. */
 void ibal__connreq_release(struct connreq *request, bool answered);
 
 /* Copies the user's private data, if the adapter can carry it. attr may be NULL. */

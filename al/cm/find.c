@@ -7,7 +7,7 @@
 #include "al/core/class_ext.h"
 #include "al/provider/cm_provider.h"
 
-/* Any will do: connecting a datagram socket only consults the routing table. */
+/* Any port will do: connecting a datagram socket only consults the routing table. */
 #define SOME_PORT 9
 
 static int source_towards(union cm_address target, union cm_address *source)

@@ -1,7 +1,8 @@
 /*
- * Listeners. A listener's task takes peers from its listening endpoints, waits for those that are
- * silent, and passes whole requests to the user. While the backlog is full it takes no peer, so
- * that the others wait in the kernel at no cost.
+ * Listeners. A listener's task takes incoming connections from its listening endpoints, and passes
+ * each complete connection request to the user. A "silent" peer is one that has connected but not
+ * yet sent its request; the task waits for those. While the backlog is full it takes no new
+ * connections, so they wait in the kernel at no cost.
  */
 #include <errno.h>
 #include <stdlib.h>
@@ -16,24 +17,28 @@
 
 #define DEFAULT_BACKLOG 128
 #define DEFAULT_TIMEOUT_MS 10000
-/* Peers past the backlog wait in the kernel, which refuses them once this many do. */
+/*
+ * Peers beyond the backlog wait in the kernel, which refuses new ones once this many are waiting.
+ */
 #define KERNEL_BACKLOG 1024
-/* A port that is free for one transport can be taken for another: siw also needs it from TCP. */
+/*
+ * A port that is free for one transport can be in use for another; siw also needs it free in TCP.
+ */
 #define PORT_ATTEMPTS 8
 /* The verbs devices share one endpoint, and the soft ones another. */
 #define MAX_ENDPOINTS 2
 #define PEERS_PER_TURN 32
 
 /*
- * Silence is counted in ticks of the listener's timer, and not by the clock, so that a stall of the
- * host's loop costs a peer only one tick.
+ * A peer's silence is measured in ticks of the listener's timer, not by the clock, so that a stall
+ * of the application's event loop costs the peer only one tick.
  */
 #define TICK_MS 100
 #define SILENCE_TICKS 50
 #define MAX_SILENT 128
-/* With no room for another silent peer, the oldest has only this long. */
+/* When there is no room for another silent peer, the oldest gets only this long. */
 #define CROWDED_SILENCE_TICKS 5
-/* A flood is over when no peer has had to make room for this long. */
+/* A flood is over when no silent peer has been evicted for this long. */
 #define FLOOD_TICKS 2
 
 struct endpoint {
@@ -41,11 +46,11 @@ struct endpoint {
 	struct cm_port port;
 };
 
-/* A peer that has connected, and has not yet sent a whole request. */
+/* A peer that has connected, and has not yet sent a complete request. */
 struct silent_peer {
 	struct list link;
 	const struct cm_provider *provider;
-	uint64_t since; /* a tick */
+	uint64_t since; /* the tick at which it connected */
 	struct cm_request request;
 };
 
@@ -65,8 +70,8 @@ struct listener {
 	 */
 	struct ibal_task task;
 	int epoll_fd;
-	bool watching;	/* the epoll set */
-	bool accepting; /* the endpoints are enabled in it */
+	bool watching;	/* the task is watching epoll_fd */
+	bool accepting; /* the endpoints are enabled in epoll_fd */
 	struct endpoint endpoints[MAX_ENDPOINTS];
 	struct index_follower devices; /* of a listener on the instance */
 	struct list silent_peers;      /* oldest first */
@@ -102,7 +107,7 @@ static int provider_of(ibal_obj_t handle, const struct cm_provider **provider)
 	return err;
 }
 
-/* The oldest that works, has this table and has this name, unless that is empty; or 0. */
+/* Returns the oldest working device with this provider and this name (empty: any name), or 0. */
 static ibal_obj_t find_device(const struct listener *listener, const struct cm_provider *provider,
 			      const char *name)
 {
@@ -157,7 +162,7 @@ static void call_on_request(struct listener *listener, ibal_obj_t request,
 	listener->on_request((ibal_connreq_t){ pinned }, peer, ibal_obj_context(listener));
 }
 
-/* Passes a whole request to the user, or else rejects it. */
+/* Passes a complete request to the user, or else rejects it. */
 static void announce(struct listener *listener, const struct cm_provider *provider,
 		     struct cm_request *native)
 {
@@ -213,7 +218,10 @@ static struct cm_request remove_silent_peer(struct listener *listener, struct si
 {
 	const struct cm_request request = peer->request;
 
-	/* By hand, since closing a descriptor leaves it in the set while a forked child has it. */
+	/*
+	 * Remove it explicitly: closing a descriptor leaves it in the set while a forked child has
+	 * it.
+	 */
 	control(listener, EPOLL_CTL_DEL, request.fd, 0, NULL);
 	list_remove(&peer->link);
 	free(peer);
@@ -245,9 +253,10 @@ static void read_silent_peer(struct listener *listener, struct silent_peer *peer
 }
 
 /*
- * A crowd may be a burst of honest peers, so at first the listener waits for it. If the oldest
- * stays silent, it is a flood. Each new peer then pushes out the oldest at once, which empties the
- * kernel's queue at full speed: an honest peer in that queue has sent its request by then.
+ * When the list of silent peers is full, that may be a burst of real clients, so at first the
+ * listener waits for them. If the oldest stays silent, it is a flood. Each new peer then evicts the
+ * oldest at once, which drains the kernel's backlog at full speed. A real client in that backlog
+ * will have sent its request by the time that it is taken.
  */
 static void expire_silent_peers(struct listener *listener)
 {
@@ -321,7 +330,7 @@ static void back_off(struct listener *listener, int err, const char *why)
 
 	listener->backing_off = true;
 	listener->error_logged = true;
-	/* Silent peers must not keep the descriptors that an honest one needs. */
+	/* Silent peers must not use up the descriptors that a real client needs. */
 	if ((err == -EMFILE || err == -ENFILE) && listener->silent)
 		listener->silent_limit = (listener->silent + 1) / 2;
 	if (!logged)
@@ -405,7 +414,7 @@ static int watch(struct listener *listener, bool watching)
 	return err;
 }
 
-/* A full listener is woken by the request that makes room. */
+/* While the backlog is full, the task is woken only when a pending request closes. */
 static void plan_next_turn(struct listener *const *running)
 {
 	struct listener *listener = *running;
@@ -423,7 +432,7 @@ static void plan_next_turn(struct listener *const *running)
 
 /* ---- Starting and stopping ---- */
 
-/* It copes with a listener that has not started, or only in part. */
+/* Also works on a listener that has not started, or has started only in part. */
 static void stop_listening(struct listener *listener)
 {
 	for (unsigned i = 0; i < MAX_ENDPOINTS; i++)
@@ -440,13 +449,15 @@ static void stop_listening(struct listener *listener)
 	listener->epoll_fd = -1;
 }
 
-/* The devices as one attempt to listen found them. Any may close or be lost while it goes on. */
+/*
+ * A snapshot of the devices, for one attempt to listen. Any of them may close or be lost meanwhile.
+ */
 struct survey {
 	int count;
 	ibal_obj_t devices[MAX_LISTED_DEVICES];
 	bool can_connect[MAX_LISTED_DEVICES];
 	const struct cm_provider
-		*providers[MAX_ENDPOINTS]; /* the distinct tables of those that can */
+		*providers[MAX_ENDPOINTS]; /* the distinct providers of those that can connect */
 };
 
 static int take_survey(const struct listener *listener, struct survey *survey)
@@ -575,7 +586,10 @@ static int start_task(struct listener *listener)
 	return 0;
 }
 
-/* If a device closes meanwhile, a failure may be its doing. The call then counts as the later. */
+/*
+ * A failure may be caused by a device that closed during the attempt. In that case, behave as if
+ * this call came after the close.
+ */
 static int start_listening(struct listener *listener)
 {
 	const union cm_address asked = listener->address;
@@ -648,7 +662,7 @@ static void run(void *arg, unsigned reasons)
 		serve_new_devices(listener);
 }
 
-/* Here and not in teardown, so that a reference to the listener does not keep peers waiting. */
+/* Stop here, not in teardown, so that a reference to the listener does not keep peers waiting. */
 static void listener_closing(void *state)
 {
 	struct listener *listener = state;

@@ -49,7 +49,9 @@ static inline bool gid_is_multicast(const union ibv_gid *gid)
 void ibal__address_set_port(union cm_address *address, uint16_t port);
 bool ibal__address_is_wildcard(const union cm_address *address);
 
-/* An IPv4 address in IPv6 form becomes plain IPv4, and any other family AF_UNSPEC. */
+/*
+ * Copies the address. An IPv4-mapped address becomes plain IPv4, and an unknown family AF_UNSPEC.
+ */
 union cm_address ibal__address_of(const struct sockaddr *address);
 /* The same for the address that a RoCE GID stands for. */
 union cm_address ibal__address_of_gid(const struct ibv_gid_entry *gid);

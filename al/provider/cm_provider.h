@@ -1,5 +1,5 @@
 /*
- * The one way from listeners and connections to a transport.
+ * The interface between al/cm ("the layer" below) and a connection manager.
  *
  * A provider moves handshakes along and has no lifetime logic: deadlines, limits and the order of
  * teardown are the layer's. No call blocks. Calls return 0 or -errno and never call a user. Calls
@@ -33,9 +33,9 @@ enum cm_message {
 	CM_REJECT,
 };
 
-/* A place that listens, for every device of the provider. It belongs to no adapter. */
+/* A listening endpoint, which serves every device of the provider. It belongs to no adapter. */
 struct cm_port {
-	union cm_address address; /* what to bind; listen fills in a port of 0 */
+	union cm_address address; /* what to bind; if its port is 0, listen stores the one chosen */
 	int fd;			  /* the layer calls take while this is readable */
 	void *private;
 	/* Set by listen if the address belongs to one device; else empty. */
@@ -44,9 +44,9 @@ struct cm_port {
 };
 
 /*
- * A peer that has turned up. It must depend on no port, adapter, instance or thread: its listener
- * may be gone before it is, and a QP of another instance may accept it. The layer zeroes it, and
- * may move it between calls.
+ * An incoming connection request. It must not depend on any port, adapter, instance or thread: its
+ * listener may be gone before it is, and a QP of another instance may accept it. The layer zeroes
+ * it, and may move it in memory between calls.
  */
 struct cm_request {
 	int fd; /* the layer calls read_request again when this is readable */
@@ -63,7 +63,7 @@ struct cm_depths {
 	uint32_t initiator_depth, responder_resources;
 };
 
-/* Past every device's limit, for a depth that the peer or the driver has not stated. */
+/* For a depth that the peer or the driver has not stated. It is above every device's limit. */
 #define CM_DEPTH_UNSAID UINT32_MAX
 
 struct cm_end {
@@ -78,21 +78,22 @@ struct cm_end {
 struct cm_conn;
 
 /*
- * What a provider tells the layer, from the start of connect or accept to the end of close. All
- * but modify_qp only take note and defer the work, so they are safe from any thread under any of
- * the provider's locks. They copy their arguments, and data may be NULL.
+ * Calls from a provider to the layer, allowed from the start of connect or accept to the end of
+ * close. All but modify_qp only record the news and defer the work, so they are safe from any
+ * thread and under any of the provider's locks. They copy their arguments, and data may be NULL.
  */
 struct cm_upcalls {
 	/*
-	 * The QP is in RTS and may be posted to. data is the peer's answer to a connect.
-	 * Completions may come before this: the layer keeps them back.
+	 * The QP is in RTS and may be posted to. data is the peer's reply to a connect. Completions
+	 * may arrive before this call: the layer delays their delivery.
 	 */
 	void (*established)(struct cm_conn *cm, const union cm_address *local, const void *data,
 			    size_t length);
 	/*
-	 * The connection is over, or never came up; the first call counts. Put the completions of
-	 * all that arrived in the CQ first. The layer then calls hang_up and moves the QP to the
-	 * error state. The provider may flush the QP sooner, but only after this call.
+	 * The connection has ended, or was never established. Only the first call counts. Before
+	 * it, put the completions of all received messages in the CQ. The layer then calls hang_up
+	 * and moves the QP to the error state. The provider may flush the QP sooner, but only after
+	 * this call.
 	 */
 	void (*ended)(struct cm_conn *cm, const struct cm_end *end);
 	/* The local address has moved to another port. The connection goes on, if it can. */
@@ -113,7 +114,10 @@ struct cm_conn {
 	struct adapter *adapter;
 	struct ibv_qp *qp; /* in INIT, perhaps with receives posted */
 	uint8_t port;
-	/* With defaults, except the GID index and the MTU. Lower the depths to the peer's. */
+	/*
+	 * Defaults are filled in, except for the GID index and the MTU. The provider lowers the
+	 * read depths to the peer's.
+	 */
 	struct ibal_path path;
 	union cm_address local; /* for connect: the source, or AF_UNSPEC */
 	union cm_address peer;
@@ -136,8 +140,8 @@ struct cm_provider {
 	 */
 	int (*listen)(struct cm_port *port, int backlog);
 	/*
-	 * Takes one peer, without waiting for it to speak. -EAGAIN: there is none. -ECONNABORTED:
-	 * that one came to nothing, so call again. -ENODEV: request->device has gone.
+	 * Takes one incoming connection, without waiting for its request. -EAGAIN: there is none.
+	 * -ECONNABORTED: that one failed, so call again. -ENODEV: request->device has gone.
 	 * -EREMCHG: the port's address has moved to another port of a bond. After any other error,
 	 * such as -EMFILE, the layer leaves the port alone for a while.
 	 */
@@ -145,45 +149,46 @@ struct cm_provider {
 	/* Optional: a device has been opened, which may have come since the port began to listen.
 	 */
 	void (*refresh)(struct cm_port *port);
-	/* A forked child that holds the descriptors must not keep the port open. */
+	/* Must close the port even if a forked child has the descriptors open. */
 	void (*unlisten)(struct cm_port *port);
 
 	/*
-	 * Called straight after take, and again after each -EAGAIN, up to a deadline. 0: the
-	 * request is whole, and the layer stops watching its fd. After an error comes drop.
+	 * Called straight after take, and again after each -EAGAIN, up to a deadline. 0 means that
+	 * the request is complete, and the layer stops watching its fd. After an error the layer
+	 * calls drop.
 	 */
 	int (*read_request)(struct cm_request *request);
-	/* For a whole request. adapter is the device that it came by. */
+	/* For a complete request. adapter is the device that it arrived on. */
 	struct cm_depths (*read_depths)(const struct cm_request *request,
 					const struct adapter *adapter);
-	/* These two free the request. drop is for one that never became whole. */
+	/* These two free the request. drop is for one that was never complete. */
 	void (*reject)(struct cm_request *request, const struct cm_data *data);
 	void (*drop)(struct cm_request *request);
 
 	/*
-	 * These start a handshake, which goes on in the provider's tasks and ends in
-	 * cm_established() or cm_ended(); either may be called from inside. The
-	 * provider moves the QP to RTS. An error is for local trouble only (no memory or
-	 * descriptor, a source that cannot be bound), and leaves nothing behind and the QP and the
-	 * request as they were. All that a peer or a route can cause goes to cm_ended().
-	 * After 0, the request's private state and fd are the connection's.
+	 * These start a handshake, which continues in the provider's tasks and ends with
+	 * cm_established() or cm_ended(); either may also be called before they return. The
+	 * provider moves the QP to RTS. They return an error only for a local failure (no memory or
+	 * descriptor, a source that cannot be bound), and then leave nothing allocated and the QP
+	 * and the request unchanged. Any failure that a peer or a route can cause goes to
+	 * cm_ended(). On success, the connection owns the request's private state and fd.
 	 */
 	int (*connect)(struct cm_conn *conn);
 	int (*accept)(struct cm_conn *conn, struct cm_request *request);
 	/* Optional: data has arrived, and the provider has not called cm_established() yet. */
 	void (*heard_peer)(struct cm_conn *conn);
 	/*
-	 * Once, in any state, when the QP ends or is destroyed, also after cm_ended(), and
-	 * before the layer moves the QP to the error state. With a cause of 0, close in an orderly
-	 * way: sends that have completed must still reach the peer. Otherwise the peer should see
-	 * an error, where the transport can say so.
+	 * Called once, in any state, when the QP ends or is destroyed (even after cm_ended()), and
+	 * before the layer moves the QP to the error state. If cause is 0, close gracefully: sends
+	 * that have completed must still reach the peer. Otherwise the peer should see an error, if
+	 * the transport can signal one.
 	 */
 	void (*hang_up)(struct cm_conn *conn, int cause);
 	/*
-	 * Frees the connection, soon after hang_up; the QP may live on. -EAGAIN: it must linger
-	 * (to write what is left, or for the peer's close), and is called again every few
-	 * milliseconds. No task runs meanwhile, so do that I/O here. Past the layer's deadline
-	 * "force" is set, and only what cannot be cut short may still give -EAGAIN.
+	 * Frees the connection, soon after hang_up; the QP may live on. Return -EAGAIN to linger
+	 * (to write what is left, or to wait for the peer's close): it is then called again every
+	 * few milliseconds. No task runs meanwhile, so do that I/O here. After the layer's deadline
+	 * "force" is set, and then return -EAGAIN only for a wait that cannot be cut short.
 	 */
 	int (*close)(struct cm_conn *conn, bool force);
 	/*
@@ -196,7 +201,7 @@ struct cm_provider {
 extern const struct cm_provider ibal__rdmacm_provider;
 extern const struct cm_provider ibal__iwarp_provider;
 
-/* The table that connects an adapter's QPs. -EOPNOTSUPP, with error text, if it is not built. */
+/* The provider that connects an adapter's QPs. -EOPNOTSUPP, with error text, if it is not built. */
 int ibal__cm_provider_for(const struct adapter *adapter, const struct cm_provider **provider);
 /* The name and port of the verbs device that owns a local address. It sets error text. */
 int ibal__cm_device_at(const union cm_address *local, char name[IBAL_DEV_NAME_MAX], uint8_t *port);

@@ -1,5 +1,5 @@
 /*
- * The one way from the verbs objects to a device.
+ * The interface between al/verbs ("the layer" below) and a device.
  *
  * A provider deals in libibverbs's own structs and keeps its rules, and has no lifetime logic:
  * the layer above destroys things in the right order, and never while it is using them. Calls
@@ -18,7 +18,9 @@
 
 #include "complib/list.h"
 
-/* A sender that finds no receive waits 0.64 ms. The kernel's connection manager would say 655. */
+/*
+ * A sender that finds no receive waits 0.64 ms. The kernel's connection manager would set 655 ms.
+ */
 #define QP_MIN_RNR_TIMER 12
 
 /* The opcode of the completion, by that of the request. */
@@ -35,9 +37,15 @@ static const uint8_t wc_opcodes[] = {
 	[IBV_WR_SEND_WITH_INV] = IBV_WC_SEND,
 };
 
-/* Ways of misbehaving that the layer has to know of in advance. It survives the others unaided. */
+/*
+ * Device quirks that the layer must know of in advance. It copes with all others without being
+ * told.
+ */
 enum adapter_trait {
-	/* A send can complete before an earlier one, so no entry vouches for its elders. */
+	/*
+	 * A send can complete before an earlier one, so a completion does not imply that earlier
+	 * requests have completed.
+	 */
 	ADAPTER_UNORDERED = 1 << 0,
 	/* A request can be flushed twice, so a CQ needs spare room. */
 	ADAPTER_DOUBLES = 1 << 1,
@@ -63,7 +71,7 @@ enum adapter_trait {
 	ADAPTER_DESTROY_EXCLUDES_POLL = 1 << 11,
 	/* A resize that fails frees the CQ's ring, so none may be tried. */
 	ADAPTER_NO_RESIZE = 1 << 12,
-	/* It takes a retry count of 7 for "without limit". */
+	/* It treats a retry count of 7 as "without limit". */
 	ADAPTER_ENDLESS_RETRIES = 1 << 13,
 	/* Destroying a QP blocks until its orderly close is over, which can take a minute. */
 	ADAPTER_DESTROY_AWAITS_CLOSE = 1 << 14,
@@ -79,22 +87,27 @@ enum adapter_trait {
 struct adapter;
 
 /*
- * What a provider tells the layer. These only take note and defer the work: they take none but
- * innermost locks, call no provider and no user, and so are safe from any thread under any of the
- * provider's locks. The provider sees to it that the destroy of what they name has not returned.
+ * Calls from a provider to the layer. They only record the news and defer the work: they take only
+ * innermost locks and call neither a provider nor the user, so they are safe from any thread and
+ * under any of the provider's locks. The provider must not make one for an object whose destroy has
+ * returned.
  */
 struct adapter_upcalls {
 	/* An armed CQ has a new completion. */
 	void (*cq_event)(struct ibv_cq *cq);
-	/* The same for a queued event, which a lost device can leave behind a failed destroy. */
+	/*
+	 * The same for an event that was read from a queue. On a lost device, such an event can
+	 * arrive after its CQ's destroy has failed.
+	 */
 	void (*queued_cq_event)(struct adapter *adapter, struct ibv_cq *cq);
 	/*
-	 * -ENOENT if the event names a CQ, QP or SRQ that is not ours. IBV_EVENT_DEVICE_FATAL loses
-	 * the device, and says that it touches no more memory. A provider whose destroys fail on a
-	 * lost device must raise it, since QPs and MRs wait for it then.
+	 * Returns -ENOENT if the event is for a CQ, QP or SRQ that is not ours.
+	 * IBV_EVENT_DEVICE_FATAL marks the device as lost, and promises that it accesses no more
+	 * memory. A provider whose destroys fail on a lost device must raise it, because QPs and
+	 * MRs then wait for it.
 	 */
 	int (*async_event)(struct adapter *adapter, const struct ibv_async_event *event);
-	/* The device is going, and may still be at work. Repeats are harmless. */
+	/* The device is being removed, but may still be accessing memory. Repeats are harmless. */
 	void (*lost)(struct adapter *adapter);
 };
 
@@ -158,7 +171,7 @@ struct provider {
 
 	int (*query_device)(struct adapter *adapter, struct ibv_device_attr *attr);
 	int (*query_port)(struct adapter *adapter, uint8_t port, struct ibv_port_attr *attr);
-	/* -ENODATA for an empty place in the table. */
+	/* -ENODATA for an empty entry of the table. */
 	int (*query_gid)(struct adapter *adapter, uint8_t port, uint32_t index,
 			 struct ibv_gid_entry *entry);
 	/* Optional, and slow: another port that is active, with its device's name; or 0. */
@@ -190,8 +203,8 @@ struct provider {
 
 	/*
 	 * cq_context, srq_context and qp_context are the states of the objects, so a provider can
-	 * hang tasks on them; those have stopped before the destroy. Without a channel, the CQ's
-	 * events are upcalls. A CQ's size is in (*cq)->cqe.
+	 * attach tasks to them; those stop before the destroy. Without a channel, the CQ's events
+	 * are upcalls. A CQ's size is in (*cq)->cqe.
 	 */
 	int (*create_cq)(struct adapter *adapter, int size, int comp_vector,
 			 struct ibv_comp_channel *channel, void *cq_context, struct ibv_cq **cq);
@@ -200,9 +213,10 @@ struct provider {
 	/* Optional. */
 	int (*moderate_cq)(struct ibv_cq *cq, uint16_t count, uint16_t period_us);
 	/*
-	 * For a CQ that the host will create, on a provider whose natives are libibverbs's: fills
-	 * in all but the size, the vector and the context. If domain is not NULL and a thread
-	 * domain can be had, it stores that, and the attributes are those of an unlocked CQ.
+	 * For a CQ that the application will create with create_native, on a libibverbs device:
+	 * fills in all attributes but the size, the vector and the context. If domain is not NULL
+	 * and a thread domain is available, it stores that, and the attributes are those of an
+	 * unlocked CQ.
 	 */
 	void (*prepare_cq)(struct adapter *adapter, struct ibv_comp_channel *channel,
 			   struct ibv_cq_init_attr_ex *attr, struct ibv_td **domain);

@@ -1,4 +1,6 @@
-/* Picks the table that connects a device. Only programs that connect link this, and librdmacm. */
+/*
+ * Picks a device's cm_provider. Only programs that connect link this file, and with it librdmacm.
+ */
 #include <errno.h>
 
 #include "al/provider/cm_provider.h"

@@ -14,8 +14,8 @@ struct ah {
 extern const struct ibal_class ibal__ah_class;
 
 /*
- * A work request names an AH by its handle, and the post puts the native in its place. The address
- * of a native could be that of a later AH too, but no handle is issued twice.
+ * A work request refers to an AH by its handle, and the post substitutes the native pointer. A
+ * native's address could be reused by a later AH, but no handle is issued twice.
  */
 static inline ibal_obj_t ah_named_by(const struct ibv_send_wr *wr)
 {

@@ -11,7 +11,7 @@ struct ipv4_header {
 	uint8_t version_and_size, tos, unused[10], source[4], destination[4];
 };
 
-/* Of a received datagram. */
+/* The addresses of a received datagram. */
 struct route {
 	union ibv_gid source, destination;
 	uint32_t flow_label;
@@ -58,7 +58,9 @@ static struct route read_route(const uint8_t *bytes, bool on_ethernet)
 			       .is_roce_v2 = on_ethernet && grh.next_hdr == IPPROTO_UDP };
 }
 
-/* A reply comes from the GID that the datagram went to, or after a multicast from the QP's own. */
+/*
+ * A reply is sent from the GID that the datagram was sent to, or for a multicast from the QP's own.
+ */
 static int find_source(struct qp *qp, const struct port *port, const struct route *route,
 		       uint8_t *index)
 {
@@ -125,7 +127,7 @@ static int aim_at_address(struct qp *qp, const struct ibal_qp_addr *addr, struct
 	return err;
 }
 
-/* From the address, or else from the completion. */
+/* Uses addr if it is not NULL, and otherwise the completion. */
 static int create(ibal_qp_t handle, const struct ibal_qp_addr *addr, const struct ibv_wc *wc,
 		  const void *grh, const struct ibal_obj_attr *attr, ibal_ah_t *ah)
 {

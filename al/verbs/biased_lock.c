@@ -1,8 +1,7 @@
 #include "al/verbs/biased_lock.h"
 
 /*
- * With these, a lock's first three revocations come 64, 512 and 4,096 acquisitions apart at
- * least.
+ * With these, a lock's first three revocations are at least 64, 512 and 4,096 acquisitions apart.
  */
 #define FIRST_STREAK 64
 #define STREAK_GROWTH 8
@@ -46,7 +45,9 @@ static COLD void grant_bias(struct biased_lock *lock, uintptr_t thread)
 	}
 }
 
-/* A waiter holds the turnstile, so the holder cannot release the lock and take it straight back. */
+/*
+ * A waiter holds the turnstile, so the lock's holder cannot release it and take it straight back.
+ */
 static COLD void wait_in_line(struct biased_lock *lock)
 {
 	lock_acquire(&lock->turnstile);
@@ -60,7 +61,7 @@ lock_hold ibal__biased_lock_slow(struct biased_lock *lock, bool seeks_bias)
 	lock_hold hold = biased_lock_try(lock, thread);
 
 	assume(lock);
-	/* For biased_lock_again(), whose last hold may have earned the bias. */
+	/* For biased_lock_again(): its previous acquisition may have earned the bias. */
 	if (hold)
 		return hold;
 	if (unlikely(load_relaxed(&lock->turnstile.held)) ||
@@ -81,7 +82,10 @@ lock_hold ibal__biased_lock_slow(struct biased_lock *lock, bool seeks_bias)
 
 lock_hold ibal__biased_lock_briefly(struct biased_lock *lock)
 {
-	/* A thread that has never pinned can have a dead one's id, and with it the bias. */
+	/*
+	 * Register the thread, so that the barrier reaches it. Even one that has never pinned can
+	 * have the bias, by reusing a dead thread's id.
+	 */
 	ibal__record_register();
 	return biased_lock_as(lock, false);
 }

@@ -1,9 +1,9 @@
 /*
  * The lock of the data path. A thread that takes it many times in a row gets the bias, and from
  * then on takes it with plain loads and stores. Any other thread can still take it at any time: it
- * first revokes the bias, which costs one membarrier(). This is the gate's handshake again:
+ * first revokes the bias, which costs one membarrier(). It is the same asymmetric fence as a pin's:
  *
- *	owner		set "inside" in its seat; if "granted" is still set, enter
+ *	owner		set "inside" in its entry; if "granted" is still set, enter
  *	revoker		take the plain lock; clear "granted"; membarrier(); wait until not "inside"
  *
  * Each revocation makes the next bias harder to get, so a lock that threads really share stays a
@@ -16,8 +16,8 @@
 #include "complib/lock.h"
 
 /*
- * A former owner may be about to set "inside", however long ago it lost the bias. So a seat stays
- * with its thread for good, and only this many different threads can get one lock's bias.
+ * A former owner may be about to set "inside", however long ago it lost the bias. So an entry
+ * belongs to its thread for ever, and only this many different threads can get one lock's bias.
  */
 #define BIAS_SEATS 8
 
@@ -27,7 +27,7 @@ struct bias_seat {
 };
 
 struct biased_lock {
-	_Atomic uintptr_t owner; /* a thread's id plus the index of its seat, or 0 */
+	_Atomic uintptr_t owner; /* a thread's id plus the index of its entry, or 0 */
 	struct bias_seat seats[BIAS_SEATS];
 	struct bias_seat plain; /* never granted; its "inside" is the plain lock */
 	struct lock turnstile;
@@ -35,12 +35,12 @@ struct biased_lock {
 
 	/* Under the plain lock. */
 	uint32_t streak;	/* acquisitions in a row by the last thread */
-	uint32_t streak_needed; /* for the bias; 0 where membarrier() may not be used */
+	uint32_t streak_needed; /* to get the bias; 0 if membarrier() may not be used */
 	uintptr_t last, threads[BIAS_SEATS];
 	const void *object;
 };
 
-/* Where the holder is inside: its own seat, or the plain lock's. */
+/* What to pass to biased_unlock(): the holder's own entry, or the plain lock's. */
 typedef struct bias_seat *lock_hold;
 
 /* Unique among the living threads, and a multiple of BIAS_SEATS. */
@@ -52,17 +52,20 @@ static ALWAYS_INLINE uintptr_t this_thread(void)
 /* object is the state of the lock's object. With eager, the first user gets the bias at once. */
 void ibal__biased_lock_init(struct biased_lock *lock, const void *object, bool eager);
 lock_hold ibal__biased_lock_slow(struct biased_lock *lock, bool seeks_bias);
-/* For the control path, which uses a bias that the thread has, and never earns it one. */
+/*
+ * For the control path. It uses the bias if the thread has it, but does not count towards getting
+ * it.
+ */
 lock_hold ibal__biased_lock_briefly(struct biased_lock *lock);
 
-/* Takes the lock if the seat, which is the caller's own, still has the bias. */
+/* Takes the lock if the entry, which is the caller's own, still has the bias. */
 static ALWAYS_INLINE bool seat_enter(struct bias_seat *seat)
 {
-	/* A thread can inherit a dead one's id. TSan does not see libc order the two. */
+	/* A thread can reuse a dead one's id. TSan does not see libc's ordering of the two. */
 	if (SANITIZING)
 		(void)load_acquire(&seat->inside.held);
 	store_relaxed(&seat->inside.held, true);
-	/* Set before looking; membarrier() makes a full fence of this. */
+	/* Store before loading "granted"; membarrier() turns this into a full fence. */
 	atomic_signal_fence(memory_order_seq_cst);
 	if (likely(load_acquire(&seat->granted)))
 		return true;
@@ -93,7 +96,7 @@ static ALWAYS_INLINE lock_hold biased_lock(struct biased_lock *lock)
 	return biased_lock_as(lock, true);
 }
 
-/* The same, for a thread that has just given up that hold. */
+/* The same, but faster, for a thread that has just unlocked with this value. */
 static ALWAYS_INLINE lock_hold biased_lock_again(struct biased_lock *lock, lock_hold hold)
 {
 	if (likely(load_relaxed(&hold->granted)) && likely(seat_enter(hold)))

@@ -1,11 +1,12 @@
 /*
- * The way of a completion from the device to the user.
+ * The path of a completion from the device to the user.
  *
- * Any thread may reap: it polls the device, under the CQ's lock, and enters each completion in the
- * record of its request. A queue that has results joins the ready list. One thread at a time
- * delivers: it pins the first ready queue's object, takes a batch of results, drops the lock and
- * calls the handler. So posting, reaping and the teardown of other QPs go on during a handler. With
- * IBAL_CQ_POLL there is no delivery, and ibal_cq_poll() copies the results out under the lock.
+ * Any thread may reap: it polls the device, under the CQ's lock, and stores each completion in the
+ * record of its work request. A queue that has completions joins the ready list. One thread at a
+ * time delivers: it pins the object of the first ready queue, takes a batch of completions, drops
+ * the lock and calls the handler. So posting, reaping and the teardown of other QPs can continue
+ * during a handler. With IBAL_CQ_POLL there is no delivery, and ibal_cq_poll() copies the
+ * completions out under the lock.
  */
 #include "al/verbs/cq.h"
 
@@ -16,7 +17,9 @@
 #include "al/verbs/shortcut.h"
 #include "complib/usdt.h"
 
-/* What one run of the task does, before other CQs and teardown have their turn. */
+/*
+ * The most completions that one run of the task delivers before other CQs and teardown get a turn.
+ */
 #define TASK_BUDGET 128
 #define EVENTS_PER_PASS 64
 #define ARM_RETRY_MS 10
@@ -45,7 +48,7 @@ static bool has_fd(const struct cq *cq)
 	return load_acquire(&cq->chores) & CHORE_FD;
 }
 
-/* Asks for a turn at the handlers, from whoever waits for the CQ's work. */
+/* Wakes whoever runs this CQ's handlers: the waiter on its descriptor, or the dispatcher. */
 static void wake(struct cq *cq)
 {
 	if (has_fd(cq))
@@ -54,7 +57,7 @@ static void wake(struct cq *cq)
 		ibal_task_defer(&cq->task);
 }
 
-/* ---- Under the lock: what follows from a change in a queue ---- */
+/* ---- Under the lock: updating waiters and the ready list after a queue has changed ---- */
 
 static bool needs_reaping(const struct queue *queue)
 {
@@ -73,7 +76,7 @@ static NOINLINE void serve_waiters(struct queue *queue)
 		queue->ops->stalled(queue);
 }
 
-/* All that has been handed out is back. */
+/* Retires every request that has been handed to the user. */
 static ALWAYS_INLINE void retire(struct queue *queue)
 {
 	store_release(&queue->ring.retired, load_relaxed(&queue->ring.head));
@@ -96,14 +99,14 @@ static ALWAYS_INLINE void list_if_ready(struct cq *cq, struct queue *queue)
 		queue->ops->kept_back(queue);
 }
 
-/* Silent sends that have succeeded need no callback, so they retire as soon as they are first. */
+/* Successful unsignaled sends need no callback, so they retire as soon as they reach the head. */
 static ALWAYS_INLINE void retire_silent(struct queue *queue)
 {
 	ring_skip_silent(&queue->ring);
 	retire(queue);
 }
 
-/* After requests have finished. */
+/* Call after some of the queue's requests have finished. */
 static NOINLINE void advance(struct cq *cq, struct queue *queue)
 {
 	if (queue->poster.selective && !ring_is_lent(&queue->ring))
@@ -120,12 +123,12 @@ static NOINLINE void give_back_any(struct queue *queue)
 		return;
 	}
 	retire_silent(queue);
-	/* It may have been listed for sends that were all silent. */
+	/* It may have been on the ready list only for unsignaled sends. */
 	if (list_linked(&queue->ready) && !has_results(queue))
 		list_remove(&queue->ready);
 }
 
-/* After results have been handed out, and their callback, if they have one, has returned. */
+/* Call after completions have been handed to the user and their callback, if any, has returned. */
 static ALWAYS_INLINE void give_back(struct queue *queue)
 {
 	if (likely(queue->simple))
@@ -142,7 +145,7 @@ static void set_paused(struct queue *queue, bool paused)
 		list_remove(&queue->ready);
 }
 
-/* Has someone come for what is ready. */
+/* Wakes the CQ's consumer if any queue is ready. */
 static void kick(struct cq *cq)
 {
 	if (!list_empty(&cq->ready) && (cq->mode != IBAL_CQ_POLL || cq->notice != NOTICE_NONE))
@@ -165,7 +168,7 @@ static ALWAYS_INLINE struct queue *queue_by_index(const struct cq *cq, uint64_t 
 	return cq->queues[wr_id >> WR_ID_KIND_BITS & cq->index_mask];
 }
 
-/* Only the completion's QP number says whose an SRQ's buffer has become. */
+/* Only the completion's QP number says which QP has consumed an SRQ's buffer. */
 static ALWAYS_INLINE struct queue *queue_by_qp_num(const struct cq *cq, uint32_t qp_num)
 {
 	struct hash_node *node = hash_find(&cq->by_qp_num, qp_num);
@@ -173,7 +176,10 @@ static ALWAYS_INLINE struct queue *queue_by_qp_num(const struct cq *cq, uint32_t
 	return node ? container_of(node, struct queue, by_qp_num) : NULL;
 }
 
-/* A probe stands for the send before it, which its success proves and its failure does not. */
+/*
+ * Completes the send before the probe. If the probe succeeded, so did that send. If it failed, the
+ * send's outcome is unknown, so it is flushed.
+ */
 static NOINLINE int complete_probe(struct queue *queue, const struct ibv_wc *wc)
 {
 	const struct ibv_wc proxy = {
@@ -185,7 +191,7 @@ static NOINLINE int complete_probe(struct queue *queue, const struct ibv_wc *wc)
 								       : (int)wc->status;
 }
 
-/* Any one completion that is not part of a run. */
+/* The slow path: records any one completion that is not part of a run. */
 static NOINLINE void enter_one(struct cq *cq, const struct ibv_wc *wc)
 {
 	const enum wr_id_kind kind = wc->wr_id & WR_ID_KIND_MASK;
@@ -209,7 +215,10 @@ static NOINLINE void enter_one(struct cq *cq, const struct ibv_wc *wc)
 	advance(cq, queue);
 }
 
-/* Enters the run that begins at *next, and returns its queue; or NULL if none does. */
+/*
+ * Records the run of in-order successes that begins at *next, and returns its queue; or NULL if
+ * there is no such run.
+ */
 static ALWAYS_INLINE struct queue *enter_run(struct cq *cq, const struct ibv_wc **next,
 					     const struct ibv_wc *end)
 {
@@ -244,7 +253,10 @@ static NOINLINE void enter_all(struct cq *cq, const struct ibv_wc *wc, const str
 	}
 }
 
-/* A poll that fails loses its batch. One that keeps failing must not keep its caller busy. */
+/*
+ * A failed poll loses its batch. If it fails twice in a row, report an empty CQ, so that the caller
+ * stops.
+ */
 static COLD int fail_poll(struct cq *cq)
 {
 	const bool again = cq->failed_at == load_relaxed(&cq->entries) + 1;
@@ -255,9 +267,9 @@ static COLD int fail_poll(struct cq *cq)
 }
 
 /*
- * Polls the device once, and returns how many completions it gave. Most polls give one run of a
- * plain queue. A caller that has found nothing ready can pass lone, to get such a queue at once and
- * not by way of the ready list.
+ * Polls the device once, and returns the number of completions. Most polls yield a single run for
+ * one plain queue. A caller that found the ready list empty can pass "lone", to get such a queue
+ * directly and bypass that list.
  */
 static ALWAYS_INLINE int reap_lone(struct cq *cq, struct queue **lone)
 {
@@ -287,14 +299,15 @@ static NOINLINE int reap(struct cq *cq)
 
 /* ---- Arming ---- */
 
-/* If the device refuses, the task is run by a timer in place of the event. */
+/* If arming fails, a timer runs the task in place of the event. */
 static void arm_device(struct cq *cq, bool solicited_only)
 {
 	if (solicited_only && (cq->dev->adapter.traits & ADAPTER_NO_SOLICITED))
 		solicited_only = false;
 	/*
-	 * Before the call, since the event can come at once. An exchange, so as to see all that the
-	 * reading of the last event did: mlx5 counts it, and ignores an arming with an older count.
+	 * Set it before the call, since the event can come at once. The exchange synchronizes with
+	 * the thread that read the last event: mlx5 counts events as they are read, and ignores an
+	 * arming with an older count.
 	 */
 	atomic_exchange(&cq->armed, true);
 	if (likely(!ibv_req_notify_cq(cq->native, solicited_only)) || cq->dev->lost)
@@ -370,14 +383,16 @@ void ibal__cq_resume(struct cq *cq)
 		return;
 	set_method(cq, usual_method(cq));
 	/*
-	 * Whoever polled meanwhile took the CQ for empty, and may have armed it and gone to
-	 * sleep.
+	 * A thread that polled meanwhile saw an empty CQ, and may have armed it and gone to sleep.
 	 */
 	ibal__cq_reap_without_waiting(cq);
 	pthread_mutex_unlock(&cq->suspend);
 }
 
-/* An extended poll pays a call for each field, so it leaves these out. ibv_poll_cq() has them. */
+/*
+ * An extended poll costs a call for each field, so it skips the UD fields. Use ibv_poll_cq()
+ * instead.
+ */
 void ibal__cq_expect_datagrams(struct cq *cq)
 {
 	if (!cq->domain)
@@ -442,8 +457,7 @@ void ibal__cq_map(struct queue *queue)
 
 	if (earlier) {
 		/*
-		 * The device has issued again the number of a QP whose last completions are
-		 * unread.
+		 * The device has reused the number of a QP whose last completions are still unread.
 		 */
 		biased_unlock(hold);
 		ibal__cq_reap(cq);
@@ -495,7 +509,7 @@ void ibal__cq_announce(struct queue *queue)
 	wake(cq);
 }
 
-/* Ends a change from outside that may have made results ready, of which no event will tell. */
+/* Ends a change that may have made completions ready without any event from the device. */
 static void show_and_unlock(struct queue *queue, lock_hold hold)
 {
 	struct cq *cq = queue->cq;
@@ -549,12 +563,15 @@ void ibal__cq_retract(struct queue *queue, uint64_t seq)
 	lock_hold hold = lock_briefly(queue->cq);
 
 	store_relaxed(&queue->ring.tail, seq);
-	/* An MR may be waiting for one of those requests. Every waiter looks again. */
+	/* An MR may be waiting for one of those requests, so make every waiter recheck. */
 	waiters_wake(&queue->waiters, UINT64_MAX);
 	biased_unlock(hold);
 }
 
-/* Under the lock: has the waiter woken once the ring has retired the requests below seq. */
+/*
+ * Under the lock: queues the waiter, to be woken once the requests below seq have retired. Returns
+ * false if they already have.
+ */
 static bool await(struct queue *queue, struct waiter *waiter, uint64_t seq)
 {
 	ibal__heap_remove(&queue->waiters, &waiter->node);
@@ -582,7 +599,9 @@ bool ibal__cq_await_room(struct queue *queue, uint64_t head)
 	const struct heap_node *queued = &queue->room.node;
 	const bool waits = load_acquire(&queue->ring.head) < head;
 
-	/* One event serves all the posts that have been refused, and comes for the first to fit. */
+	/*
+	 * One event serves all the refused posts, and is raised when the first of them would fit.
+	 */
 	if (waits && (!heap_has(&queue->waiters, queued) || head < queued->key))
 		await(queue, &queue->room, head);
 	biased_unlock(hold);
@@ -639,7 +658,7 @@ bool ibal__cq_needs_reaping(struct queue *queue)
 	return needs;
 }
 
-/* ---- Under the lock: handing results out ---- */
+/* ---- Under the lock: handing completions to the user ---- */
 
 static ALWAYS_INLINE struct queue *first_ready(const struct cq *cq)
 {
@@ -654,7 +673,10 @@ static ALWAYS_INLINE struct queue *pop_ready(struct cq *cq)
 	return queue;
 }
 
-/* After a queue that is off the list has handed results out: the other queues come first. */
+/*
+ * If the queue has more completions, puts it at the back of the ready list, so that queues take
+ * turns.
+ */
 static ALWAYS_INLINE void list_the_rest(struct cq *cq, struct queue *queue)
 {
 	if (unlikely(has_results(queue)))
@@ -669,7 +691,7 @@ static ALWAYS_INLINE int take(struct queue *queue, struct ibv_wc *wc, uint64_t *
 	return ring_take(&queue->ring, wc, addrs, room);
 }
 
-/* Results that have been copied out for a callback. */
+/* Completions that have been copied out for a callback. */
 struct batch {
 	struct ibv_wc wc[BATCH];
 	uint64_t addrs[BATCH]; /* if it is traced */
@@ -722,7 +744,7 @@ void ibal__cq_reclaim(struct queue *queue, ibal_reclaim_fn *on_reclaim, void *co
 
 /* ---- Delivering to handlers ---- */
 
-/* Under the lock: lets another thread deliver. With more, it asks for that. */
+/* Under the lock, which it releases: lets another thread deliver. If "more" is set, wakes one. */
 static ALWAYS_INLINE void end_delivery(struct cq *cq, lock_hold hold, bool more)
 {
 	cq->delivering = false;
@@ -735,10 +757,10 @@ static ALWAYS_INLINE void end_delivery(struct cq *cq, lock_hold hold, bool more)
 		wake(cq);
 }
 
-/* What a callback has been given, in case it throws. Clear cq once it has returned. */
+/* What must be cleaned up if a callback throws. Clear cq once the callback has returned. */
 struct callback {
 	struct cq *cq;
-	struct queue *queue; /* lent and pinned; may be NULL */
+	struct queue *queue; /* pinned, and its completions are with the callback; may be NULL */
 	bool nested;	     /* the pin is pass_nest()'s */
 };
 
@@ -771,25 +793,25 @@ static ALWAYS_INLINE void end_callback(const struct callback *callback)
 		recover_from_throw(callback->cq, callback->queue, callback->nested);
 }
 
-/* One thread's turn at a CQ's handlers. It has the lock, except during a callback. */
+/* One thread's turn at running a CQ's handlers. It holds the lock, except during a callback. */
 struct turn {
 	lock_hold hold;
 	int left; /* of its budget */
 	bool dry; /* its last poll has emptied the device */
 };
 
-/* The queue's object could not be pinned. Returns false if that was for lack of memory. */
+/* Skips a queue whose object could not be pinned. Returns false if that was for lack of memory. */
 static COLD bool pass_over(struct queue *queue)
 {
-	/* A closing QP's results are for its teardown to hand back. */
+	/* A closing QP's completions are returned by its teardown, so pause its queue. */
 	set_paused(queue, !gate_is_open(queue->handle));
 	list_if_ready(queue->cq, queue);
 	return queue->paused;
 }
 
 /*
- * Gives one batch to the handler of a queue that is off the ready list, and whose object is pinned.
- * It ends that pin. With plain, the results stay where they lie.
+ * Passes one batch to a queue's handler. The queue is off the ready list and its object is pinned;
+ * this unpins it. If "plain", the handler reads the completions in place, in the ring.
  */
 static ALWAYS_INLINE struct turn call_handler(struct cq *cq, struct queue *queue, struct turn turn,
 					      struct pin_record *record, bool nested,
@@ -833,15 +855,15 @@ static NOINLINE struct turn call_any_handler(struct cq *cq, struct queue *queue,
 }
 
 /*
- * Reaps and delivers until the budget is spent. Until its object is pinned, only the lock keeps a
- * queue in memory. nested says that the CQ is pinned in PASS_FOR_PROCESS. Afterwards, dry says that
- * nothing is ready either.
+ * Reaps and delivers until the budget is spent. Until a queue's object is pinned, only the CQ's
+ * lock keeps the queue from being freed. "nested" says that the CQ is pinned in PASS_FOR_PROCESS.
+ * On return, "dry" also means that no queue is ready.
  */
 static ALWAYS_INLINE struct turn deliver(struct cq *cq, struct turn turn, const bool nested)
 {
 	struct pin_record *const record = own_record();
 
-	/* Completions of silent sends spend no budget, so the polls are bounded too. */
+	/* Completions of unsignaled sends use none of the budget, so limit the polls too. */
 	for (uint32_t polls = load_relaxed(&cq->most_polls);; polls--) {
 		while (!list_empty(&cq->ready)) {
 			struct queue *queue;
@@ -925,9 +947,9 @@ static ALWAYS_INLINE bool needs_full_turn(const struct cq *cq)
 }
 
 /*
- * The turn of one who sleeps afterwards: the dispatcher, or the reader of the CQ's descriptor. It
- * leaves the CQ armed, or asks for another. It gives up the lock, and returns the rest of the
- * budget.
+ * Delivers for a caller that sleeps afterwards: the dispatcher, or the user of the CQ's descriptor.
+ * It either leaves the CQ armed or requests another wake-up. Releases the lock, and returns the
+ * rest of the budget.
  */
 static int deliver_and_arm(struct cq *cq, lock_hold hold, int budget)
 {
@@ -935,7 +957,10 @@ static int deliver_and_arm(struct cq *cq, lock_hold hold, int budget)
 	const bool clears = has_fd(cq);
 	int before;
 
-	/* A handler may have posted, and a poll costs far less than an arming. */
+	/*
+	 * Poll again after handlers have run: they may have posted, and a poll costs far less than
+	 * arming.
+	 */
 	do {
 		before = turn.left;
 		turn = deliver_unnested(cq, (struct turn){ turn.hold, turn.left, false });
@@ -964,7 +989,7 @@ static COLD int refuse(const struct cq *cq, const char *call, int count)
 			      cq->mode == IBAL_CQ_POLL ? "ibal_cq_poll" : "ibal_cq_process");
 }
 
-/* The rest of a user's turn. It gives up the lock, and returns what is left of the budget. */
+/* The slow path of ibal_cq_process(). Releases the lock, and returns the rest of the budget. */
 static ALWAYS_INLINE int finish_turn(struct cq *cq, struct turn turn, const bool nested)
 {
 	if (unlikely(has_fd(cq)))
@@ -972,7 +997,7 @@ static ALWAYS_INLINE int finish_turn(struct cq *cq, struct turn turn, const bool
 	turn.hold = deliver_any_events(cq, turn.hold);
 	turn = nested ? deliver(cq, turn, true) : deliver_unnested(cq, turn);
 	turn.hold = deliver_any_events(cq, turn.hold);
-	/* What is still in the device has raised an event of its own. */
+	/* Completions that are still in the device have raised their own event. */
 	end_delivery(cq, turn.hold, has_backlog(cq));
 	return turn.left;
 }
@@ -982,7 +1007,7 @@ static NOINLINE int finish_nested_turn(struct cq *cq, lock_hold hold, int left, 
 	return finish_turn(cq, (struct turn){ hold, left, dry }, true);
 }
 
-/* Returns false, having given up the lock, if another turn is under way. */
+/* If another thread is delivering, releases the lock and returns false. */
 static ALWAYS_INLINE bool begin_turn(struct cq *cq, lock_hold hold)
 {
 	if (unlikely(cq->delivering)) {
@@ -994,8 +1019,8 @@ static ALWAYS_INLINE bool begin_turn(struct cq *cq, lock_hold hold)
 }
 
 /*
- * A user's turn, with the CQ pinned in PASS_FOR_PROCESS. It gives up the lock. The commonest turns
- * end here: those that find nothing, or one batch.
+ * The fast path of ibal_cq_process(), with the CQ pinned in PASS_FOR_PROCESS. Releases the lock. It
+ * handles the commonest cases itself: no completions, or a single batch.
  */
 static ALWAYS_INLINE int process(struct cq *cq, lock_hold hold, struct pin_record *record,
 				 int budget)
@@ -1125,13 +1150,16 @@ int ibal_cq_fd(ibal_cq_t cq)
 
 /* ---- IBAL_CQ_POLL ---- */
 
-/* This thread's calls of on_notify, and the queues that it has polled in them. Each is pinned. */
+/*
+ * How many on_notify calls this thread is inside, and the queues that it has polled in them. Each
+ * of those queues is pinned.
+ */
 static _Thread_local struct notices {
 	unsigned depth;
 	struct queue *borrowed;
 } notices;
 
-/* Under the lock. The results of a closing QP are for its teardown to hand back. */
+/* Under the lock. Skips closing QPs, whose completions are returned by their teardown. */
 static ALWAYS_INLINE bool has_ready(struct cq *cq)
 {
 	while (!list_empty(&cq->ready)) {
@@ -1144,7 +1172,10 @@ static ALWAYS_INLINE bool has_ready(struct cq *cq)
 	return false;
 }
 
-/* A queue is lent to one thread's on_notify at a time, and any other passes it over until then. */
+/*
+ * Pins a queue for this thread's on_notify. Until that returns, other threads' on_notify calls skip
+ * the queue.
+ */
 static NOINLINE bool borrow(struct queue *queue)
 {
 	if (queue->borrower)
@@ -1157,7 +1188,7 @@ static NOINLINE bool borrow(struct queue *queue)
 	return true;
 }
 
-/* Hands out up to room results of a queue that is off the ready list. addrs may be NULL. */
+/* Copies out up to room completions of a queue that is off the ready list. addrs may be NULL. */
 static ALWAYS_INLINE int poll_queue(struct cq *cq, struct queue *queue, struct ibv_wc *wc,
 				    uint64_t *addrs, int room, const bool plain)
 {
@@ -1174,7 +1205,7 @@ static ALWAYS_INLINE int poll_queue(struct cq *cq, struct queue *queue, struct i
 	return count;
 }
 
-/* A poll's results so far. It stops after a batch that is to be traced, whose QP it has pinned. */
+/* The state of a poll. It stops after a batch that is to be traced, with that batch's QP pinned. */
 struct polled {
 	struct ibv_wc *wc;
 	int count, room;
@@ -1206,7 +1237,7 @@ static bool poll_first(struct cq *cq, struct polled *polled, struct list *passed
 	return !polled->traced;
 }
 
-/* It gives up the lock. dry says that the caller has just emptied the device. */
+/* Releases the lock. "dry" says that the caller has just emptied the device's CQ. */
 static NOINLINE void poll_results(struct cq *cq, lock_hold hold, struct polled *polled, bool dry)
 {
 	struct list passed_over;
@@ -1285,7 +1316,9 @@ static NOINLINE int finish_quiet_poll(struct cq *cq, lock_hold hold, struct ibv_
 	return polled.stopped ? ~polled.count : polled.count;
 }
 
-/* As process(), for a thread that is in no on_notify. It calls no user. */
+/*
+ * The fast path of ibal_cq_poll(), for a thread that is not inside on_notify. It makes no callback.
+ */
 static ALWAYS_INLINE int poll_quietly(struct cq *cq, lock_hold hold, int room, struct ibv_wc *wc)
 {
 	struct queue *lone = NULL;
@@ -1305,7 +1338,7 @@ static ALWAYS_INLINE int poll_quietly(struct cq *cq, lock_hold hold, int room, s
 	return count;
 }
 
-/* For a poll that already has some results, which no error may lose. */
+/* Continues a poll. If it already has completions, it returns those rather than an error. */
 static NOINLINE int poll_the_rest(ibal_cq_t cq, int room, struct ibv_wc *wc, int count)
 {
 	const int more =
@@ -1350,13 +1383,16 @@ static void reap_until_ready(struct cq *cq)
 		polls--;
 }
 
-/* No completion says whether it was solicited, so any that no event vouches for counts as such. */
+/*
+ * Completions that arrived before the arming raise no event, and do not say whether they were
+ * solicited. So treat them all as solicited.
+ */
 static void look_after_arming(struct cq *cq)
 {
 	lock_hold hold = lock_briefly(cq);
 
 	reap_until_ready(cq);
-	/* If polling is suspended, it is ibal__cq_resume() that finds them. */
+	/* If polling is suspended, ibal__cq_resume() will find them. */
 	cq->urgent = has_ready(cq) || cq->method == POLL_SUSPENDED;
 	kick(cq);
 	biased_unlock(hold);
@@ -1367,7 +1403,9 @@ static void arm_for_notice(struct cq *cq, enum cq_notice notice)
 	lock_hold hold;
 
 	test_hook(HOOK_CQ_ARMING, ibal_obj_handle(cq));
-	/* Under the lock, because some devices let a solicited arming replace a wider one. */
+	/*
+	 * Arm under the lock, because on some devices a solicited-only arming replaces a wider one.
+	 */
 	hold = lock_briefly(cq);
 	if (notice > cq->notice)
 		cq->notice = notice;
@@ -1391,7 +1429,10 @@ int ibal_cq_arm(ibal_cq_t cq, bool solicited_only)
 	return err;
 }
 
-/* Calls of on_notify can nest, or interleave on fibers. The last to end returns the queues. */
+/*
+ * Calls of on_notify can nest, or interleave on fibers. The last to end retires and unpins the
+ * queues.
+ */
 static void end_notice(const ibal_obj_t *handle)
 {
 	notices.depth--;
@@ -1423,7 +1464,10 @@ static void notify_if_due(struct cq *cq)
 		cq->notice = NOTICE_NONE;
 	biased_unlock(hold);
 	if (!due && fired) {
-		/* The event was for a signal of the library's own, or for a result since polled. */
+		/*
+		 * The event was for a send that the library signaled, or for a completion that has
+		 * been polled since.
+		 */
 		arm_for_notice(cq, NOTICE_NONE);
 	} else if (due && cq->on_notify && gate_admit(ibal_obj_handle(cq))) {
 		const ibal_obj_t pinned ON_EXIT(end_notice) = ibal_obj_handle(cq);
@@ -1486,7 +1530,9 @@ static void on_async_event(void *state, enum ibv_event_type type)
 	ibal_task_defer(&cq->task);
 }
 
-/* A child that is forked inside on_notify is in no callback of its own instances. */
+/*
+ * A child that is forked inside on_notify is not inside a callback of any instance that it opens.
+ */
 static void forget_notices(void)
 {
 	notices = (struct notices){ 0 };

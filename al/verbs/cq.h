@@ -7,7 +7,10 @@
 #include "al/verbs/poll.h"
 #include "al/verbs/queue.h"
 
-/* Each queue that gets an index counts on from the last, so old completions match nothing. */
+/*
+ * A queue that reuses an index continues the previous one's sequence numbers, so that stale
+ * completions match nothing.
+ */
 struct cq_index {
 	uint64_t next_seq;
 	uint32_t next_free;
@@ -19,7 +22,7 @@ enum cq_notice {
 	NOTICE_ANY,
 };
 
-/* What a turn at the handlers must do besides. */
+/* Work other than completions that the delivering thread must check for. */
 enum cq_chore {
 	CHORE_EVENTS = 1 << 0, /* some queue's object has events to deliver */
 	CHORE_FD = 1 << 1,     /* ibal_cq_fd() has been called */
@@ -33,27 +36,32 @@ struct cq {
 	bool single_threaded;
 	_Atomic uint8_t chores; /* enum cq_chore; written under the event lock */
 
-	/* Held to poll the device and to enter what it gave, and never during a callback. */
-	bool delivering; /* some thread runs the handlers, and no other may */
-	bool missed;	 /* the dispatcher came meanwhile, and must come again */
-	bool urgent;	 /* IBAL_CQ_POLL: what is ready deserves even a solicited notice */
-	int full_poll;	 /* a poll that gives fewer completions has emptied the device's queue */
+	/*
+	 * The lock guards these. It is held to poll the device and record completions, and never
+	 * during a callback.
+	 */
+	bool delivering; /* some thread is running the handlers, so no other may */
+	bool missed;	 /* the dispatcher found "delivering" set, so its task must run again */
+	/* IBAL_CQ_POLL: notify for what is ready even if armed for solicited only */
+	bool urgent;
+	int full_poll; /* a poll that gives fewer completions has emptied the device's queue */
 	uint32_t index_mask;
 	struct queue **queues; /* by index */
-	struct list ready;     /* queues that have results, to be served in turn */
+	struct list ready;     /* queues that have completions, served round-robin */
 	struct ibv_cq *native;
 	enum poll_method method;
 	_Atomic uint64_t entries, delivered;
 	struct biased_lock lock;
 	_Atomic uint64_t stale_entries;
-	uint64_t failed_at; /* 1 more than entries was when a poll last failed */
+	uint64_t failed_at; /* "entries" plus 1, as of the last failed poll */
 	struct cq_index *indexes;
 	uint32_t index_count, first_free; /* index 0 is never used */
 	struct hash by_qp_num;		  /* receive queues on SRQs */
 	enum cq_notice notice;
 	bool breakage_seen;
 
-	_Atomic uint32_t most_polls; /* that it can take to empty the device's queue */
+	/* an upper bound on the polls needed to empty the device's CQ */
+	_Atomic uint32_t most_polls;
 	_Atomic uint64_t notifications;
 	atomic_bool armed;  /* the device's event for the last arming has yet to come */
 	atomic_bool broken; /* by IBV_EVENT_CQ_ERR */
@@ -104,12 +112,12 @@ void ibal__cq_map(struct queue *queue);
 /* Undoes both, for a queue that has no request left. */
 void ibal__cq_detach(struct queue *queue);
 
-/* Enters in their queues all the completions that the device held when the call began. */
+/* Reaps all the completions that were in the device's CQ when the call began. */
 void ibal__cq_reap(struct cq *cq);
-/* The same for a poster, who must not wait while polling is suspended. */
+/* The same for a posting thread, which must not wait while polling is suspended. */
 void ibal__cq_reap_without_waiting(struct cq *cq);
 /*
- * Brackets a native call that is not safe beside a poll, if the CQ has such calls. Meanwhile polls
+ * Brackets a native call that must not overlap a poll, if the CQ has such calls. Meanwhile polls
  * find nothing, and do not wait. Suspend two CQs in the order of their addresses.
  */
 void ibal__cq_suspend(struct cq *cq);
@@ -118,22 +126,25 @@ void ibal__cq_resume(struct cq *cq);
 /* From here on, polls read the fields that only the receive of a UD QP has. */
 void ibal__cq_expect_datagrams(struct cq *cq);
 
-/* Keeps the queue's results back, or lets them be delivered. */
+/* Pauses or resumes the delivery of the queue's completions. */
 void ibal__cq_pause(struct queue *queue, bool paused);
 /* Finishes as flushed every request from seq onwards. The device must not have them. */
 void ibal__cq_flush(struct queue *queue, uint64_t seq);
-/* The same for all that are left. From here on, an SRQ's buffers pass the queue by. */
+/*
+ * The same for all unfinished requests. From here on, an SRQ's buffers that complete on this queue
+ * go to the SRQ's on_reclaim.
+ */
 void ibal__cq_flush_all(struct queue *queue);
-/* Turns the receives that have succeeded, and are being kept back, into flushes. */
+/* Changes the successful receives of a paused queue into flush errors. */
 void ibal__cq_void(struct queue *queue);
 /* Takes back the requests from seq onwards, which the device has refused. Under the post lock. */
 void ibal__cq_retract(struct queue *queue, uint64_t seq);
-/* Passes the results of a paused queue to on_reclaim, which may be NULL. It calls the user. */
+/* Passes the completions of a paused queue to on_reclaim, which may be NULL. It calls the user. */
 void ibal__cq_reclaim(struct queue *queue, ibal_reclaim_fn *on_reclaim, void *context);
 
 /* Each returns false if there is nothing to wait for. Otherwise the waiter will be woken. */
 
-/* Until every request that has been posted is back; the waiter is queue->returned. */
+/* Until every posted request has retired; the waiter is queue->returned. */
 bool ibal__cq_await_all(struct queue *queue);
 /* Until the ring's head has reached that number; the waiter is queue->room. */
 bool ibal__cq_await_room(struct queue *queue, uint64_t head);
@@ -145,10 +156,10 @@ void ibal__cq_close_queue(struct queue *queue);
 
 /* Whether the device still has some of the queue's requests. */
 bool ibal__cq_is_pending(struct queue *queue);
-/* Whether someone waits for silent sends that nobody has a reason to poll for. */
+/* Whether something waits for unsignaled sends that the user has no reason to poll for. */
 bool ibal__cq_needs_reaping(struct queue *queue);
 
-/* Has the queue's deliver_event called. It only takes note, so it is safe under any lock. */
+/* Schedules a call of the queue's deliver_event. It is safe under any lock. */
 void ibal__cq_announce(struct queue *queue);
 
 /*

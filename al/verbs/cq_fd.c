@@ -4,7 +4,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-/* Each costs a descriptor, even if nobody asks for ibal_cq_fd(). */
+/* Each channel costs a descriptor, even if ibal_cq_fd() is never called. */
 #define MOST_CHANNELS 128
 
 void ibal__cq_fd_prepare(struct cq_fd *fd, struct dev *dev)
@@ -52,7 +52,7 @@ bool ibal__cq_fd_clear(struct cq_fd *fd, struct dev *dev)
 	eventfd_t count;
 	int result;
 
-	/* If the read fails, the write is still on its way, and the next call clears it. */
+	/* If the read fails, the signaling thread has yet to write; the next call will clear it. */
 	if (atomic_load(&fd->signaled) && !eventfd_read(fd->event_fd, &count))
 		atomic_exchange(&fd->signaled, false);
 	result = fd->channel ? dev_provider(dev)->read_channel(fd->channel) : 0;

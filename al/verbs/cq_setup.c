@@ -1,4 +1,7 @@
-/* Creating, sizing and describing a CQ. With room for all that can complete, it cannot overrun. */
+/*
+ * Creating, sizing and describing a CQ. Each queue reserves entries for all of its requests, so the
+ * CQ cannot overrun.
+ */
 #include <stdlib.h>
 
 #include "al/verbs/cq.h"
@@ -7,7 +10,7 @@
 
 #define DEFAULT_SIZE 4096
 
-/* An SRQ's room, which all its QPs on the CQ share. */
+/* An SRQ's reservation in the CQ, which all of its QPs on that CQ share. */
 struct share {
 	struct hash_node by_srq;
 	size_t users;
@@ -47,7 +50,7 @@ static int grow(struct cq *cq, uint64_t needed)
 	int err = -ENOSPC;
 
 	if (needed <= limit) {
-		/* Doubling keeps the cost for each QP level. */
+		/* Doubling keeps the amortized cost of each QP constant. */
 		size = min_u32(max_u32((uint32_t)needed, 2 * size), limit);
 		err = resize(cq, size, cq->has_spare);
 	}
@@ -83,7 +86,10 @@ static struct share *find_share(const struct cq *cq, const struct shared_queue *
 	return node ? container_of(node, struct share, by_srq) : NULL;
 }
 
-/* A buffer in doubt that has been replaced may complete after all, beyond the SRQ's depth. */
+/*
+ * A buffer in doubt may complete after it has been replaced, so the CQ needs room beyond the SRQ's
+ * depth.
+ */
 static void allow_for_doubt(struct cq *cq, struct shared_queue *shared)
 {
 	if (!(cq->dev->adapter.traits & ADAPTER_SRQ_IN_ORDER) || cq->has_spare)
@@ -151,7 +157,7 @@ int ibal__cq_reserve(struct queue *queue, enum wr_id_kind kind)
 	}
 	if (!err)
 		err = ibal__cq_attach(queue, kind);
-	/* A breakage ends only the QPs that were attached by then. */
+	/* Check again: a CQ error ends only the QPs that were attached when it came. */
 	return err ? err : check_unbroken(cq);
 }
 
@@ -202,7 +208,10 @@ static int create_by_provider(struct cq *cq, int size)
 	if (cq->single_threaded && provider->create_unlocked_cq)
 		err = provider->create_unlocked_cq(&dev->adapter, size, cq->comp_vector,
 						   cq->fd.channel, cq, &cq->native, &cq->domain);
-	/* Few devices have thread domains, and those have few. Without one, the driver locks. */
+	/*
+	 * Few devices have thread domains, and those have few. Fall back to a CQ with the driver's
+	 * lock.
+	 */
 	if (err)
 		err = provider->create_cq(&dev->adapter, size, cq->comp_vector, cq->fd.channel, cq,
 					  &cq->native);
@@ -307,7 +316,10 @@ static int fill_counters(void *state, void *to)
 	const struct cq *cq = state;
 	struct ibal_cq_counters *counters = to;
 
-	/* From the last to grow to the first, so that none seems ahead of what it is a part of. */
+	/*
+	 * Read in the reverse order of their updates, so that no count exceeds one that includes
+	 * it.
+	 */
 	counters->delivered = cq->delivered;
 	counters->stale_entries = cq->stale_entries;
 	counters->entries = cq->entries;

@@ -83,14 +83,17 @@ static void on_queued_cq_event(struct adapter *adapter, struct ibv_cq *cq)
 {
 	struct dev *dev = container_of(adapter, struct dev, adapter);
 
-	/* A lost device gets no new target, so nothing else can have the address of the state. */
+	/*
+	 * A lost device gets no new targets, so no other object can have reused the state's
+	 * address.
+	 */
 	pthread_mutex_lock(&dev->lock);
 	if (!dev->lost || hash_find(&dev->by_state, (uintptr_t)cq->cq_context))
 		on_cq_event(cq);
 	pthread_mutex_unlock(&dev->lock);
 }
 
-/* A host's own objects have contexts of any value, so look it up before trusting it. */
+/* The application's own objects can have any context value, so look it up before trusting it. */
 static int raise_on(struct dev *dev, const void *context, enum ibv_event_type type)
 {
 	const struct hash_node *node;
@@ -153,7 +156,7 @@ bool ibal__dev_has_gone(struct dev *dev, int err)
 
 	if (!sounds_gone(err))
 		return false;
-	/* The event may be unread yet, or be the host's to read. */
+	/* Ask the device: its fatal event may still be unread, or be the application's to read. */
 	if (!dev->lost && sounds_gone(dev_provider(dev)->query_device(&dev->adapter, &attr)))
 		lose_device(&dev->adapter);
 	return dev->lost;
@@ -203,7 +206,7 @@ int ibal__dev_pinned(struct dev *dev, int err, const char *action)
 
 int ibal__dev_destroyed(struct dev *dev, int err, const char *action)
 {
-	/* What a leftover object was made from stays busy until the device is closed. */
+	/* The parents of a leaked native object stay busy until the device is closed. */
 	if (err == -EBUSY && dev->littered)
 		return 0;
 	if (!ibal__dev_has_gone(dev, err))
@@ -246,7 +249,10 @@ static void run(void *arg, unsigned reasons)
 	if (!dev->lost || dev->loss_told)
 		return;
 	dev->loss_told = true;
-	/* Whoever found the loss may still be ending the QPs, and posts must fail from here on. */
+	/*
+	 * Wait for the thread that found the loss to finish ending the QPs: posts must fail from
+	 * here on.
+	 */
 	pthread_mutex_lock(&dev->lock);
 	pthread_mutex_unlock(&dev->lock);
 	ibal_log(dev, IBAL_LOG_ERROR, "the device %s has gone", dev_name(dev));

@@ -15,25 +15,25 @@
 #define MAX_LISTED_DEVICES 256
 #define DEV_REMOVAL_WAIT "the kernel to finish removing the device"
 
-/* A CQ, QP or SRQ, as its device knows it. A CQ's state begins with this. */
+/* A CQ, QP or SRQ, as a target of its device's events. A CQ's state begins with this. */
 struct target {
 	struct hash_node node;
 	struct list link;
 	void *state;
-	/* Takes note, under the device's lock. Losing the device is IBV_EVENT_DEVICE_FATAL. */
+	/* Records an event, under the device's lock. A lost device is IBV_EVENT_DEVICE_FATAL. */
 	void (*raise)(void *state, enum ibv_event_type type);
-	/* For a CQ: takes note of a completion event. */
+	/* For a CQ: records a completion event. */
 	void (*notify)(void *state);
 };
 
 struct dev {
 	struct adapter adapter;
-	atomic_uint channels; /* that CQs have to themselves */
+	atomic_uint channels; /* completion channels that belong to a single CQ */
 	struct ibv_device_attr limits;
 	uint32_t max_message;
-	atomic_bool lost;     /* it takes no more work, but may still be doing what it has */
+	atomic_bool lost;     /* it accepts no more work, but may still be executing requests */
 	atomic_bool removed;  /* IBV_EVENT_DEVICE_FATAL has come, so it touches no memory */
-	atomic_bool littered; /* with native objects that it would not destroy once it was lost */
+	atomic_bool littered; /* it failed to destroy some native object after it was lost */
 
 	pthread_mutex_t lock; /* for the next two; no provider is called under it */
 	struct hash by_state;
@@ -71,9 +71,9 @@ int ibal__dev_pinned(struct dev *dev, int err, const char *action);
 /* The same for a native destroy. If the device has gone it gives 0, and must not be repeated. */
 int ibal__dev_destroyed(struct dev *dev, int err, const char *action);
 /*
- * For the teardown hook of a QP or MR whose native destroy has failed in that way, and through
- * which the device can therefore still reach memory. 0 once it cannot, else what the hook is to
- * return.
+ * For the teardown hook of a QP or MR whose native destroy failed because the device is going, so
+ * that the device may still access memory through it. Returns 0 once it cannot, and otherwise the
+ * value for the hook to return.
  */
 int ibal__dev_await_removal(const struct dev *dev, void *state);
 
@@ -91,7 +91,10 @@ void ibal__target_remove(struct dev *dev, struct target *target);
 /* Whether a native object's context pointer is the state of one of the device's objects. */
 bool ibal__target_exists(struct dev *dev, const void *state);
 
-/* Takes the default for a size of 0, within the device's limit, and refuses one past that limit. */
+/*
+ * Replaces a size of 0 by the default, capped at the device's limit. Refuses a size above the
+ * limit.
+ */
 int ibal__dev_fit(const struct dev *dev, uint32_t *size, uint32_t fallback, int limit,
 		  const char *what);
 int ibal__dev_check_port(const struct dev *dev, uint8_t port);

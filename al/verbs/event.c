@@ -35,7 +35,7 @@ void ibal__inbox_add(struct inbox *inbox, enum ibv_event_type type, uint8_t port
 
 void ibal__inbox_deliver(struct inbox *inbox, unsigned most, void *state, ibal_event_fn *on_event)
 {
-	/* Whoever adds one meanwhile also asks for another call. */
+	/* A thread that adds an event meanwhile also schedules another call. */
 	for (unsigned left = min_u32(load_relaxed(&inbox->count), most); left; left--) {
 		struct ibal_event event = { .type = IBAL_EVENT_VERBS };
 		struct inbox_event first;

@@ -1,6 +1,9 @@
 #include "al/verbs/host_native.h"
 
-/* A call of a hook. The parent is pinned, so that a wait in the hook fails and does not hang. */
+/*
+ * A call of create_native. The parent is pinned, so that a wait in the hook fails instead of
+ * hanging.
+ */
 struct hook_call {
 	ibal_obj_t parent;
 	void *unfinished; /* the new object, until the hook has returned */
@@ -14,7 +17,7 @@ static int begin_call(const struct dev *dev, ibal_obj_t parent)
 			"libibverbs cannot create objects on the soft device: leave create_native NULL there");
 	if (!gate_admit(parent))
 		return ibal__fail_handle(parent);
-	/* Some drivers fail without setting it. */
+	/* Some drivers fail without setting errno. */
 	errno = 0;
 	return 0;
 }
@@ -58,7 +61,7 @@ static int refuse_if_changed(const char *kind, const char *field)
 			      kind, field);
 }
 
-/* asked is what the hook was given, and used is what it has made of that. */
+/* "asked" is the attributes as given to the hook, and "used" is what they were when it returned. */
 static const char *changed_cq_field(const struct ibv_cq *native,
 				    const struct ibv_cq_init_attr_ex *asked,
 				    const struct ibv_cq_init_attr_ex *used)

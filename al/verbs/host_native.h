@@ -1,8 +1,9 @@
 /*
- * Native CQs and QPs that the host creates, in the create_native hook of their attributes.
+ * Native CQs and QPs that the application creates, in the create_native hook of their attributes.
  *
- * Each call stores whatever native the library now owns, even if it refuses that one, so that the
- * object's teardown destroys it. They set error text. If the hook throws, they abort the object.
+ * Each call stores any native that the library now owns, even if it then refuses it, so that the
+ * object's teardown destroys it. They set the error text. If the hook throws, they abort the
+ * object.
  */
 #ifndef AL_VERBS_HOST_NATIVE_H
 #define AL_VERBS_HOST_NATIVE_H

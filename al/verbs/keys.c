@@ -12,7 +12,7 @@
 #define KEPT_USES 64
 #define SHARD_BITS 6
 
-/* The table is in shards, so that threads seldom meet at a lock. */
+/* The table is sharded, so that threads seldom contend for a lock. */
 static struct shard {
 	_Alignas(CACHE_LINE) struct lock lock;
 	struct hash uses;
@@ -52,7 +52,7 @@ static struct shard *lock_shard(uint64_t key)
 	return shard;
 }
 
-/* A key has only half of the context's address, so compare the whole. */
+/* The table's key has only half of the context's address, so compare the context too. */
 static struct key_use *find_in(const struct shard *shard, const struct ibv_context *context,
 			       uint64_t key)
 {
@@ -131,7 +131,9 @@ void ibal__keys_clear(struct key_cache *cache)
 	}
 }
 
-/* Looks at the oldest uses for one that no request needs, and sends the others to the back. */
+/*
+ * Searches the oldest uses for one with no outstanding request, and moves the others to the back.
+ */
 static struct key_use *recycle(struct key_cache *cache, size_t tries)
 {
 	while (tries--) {
@@ -162,7 +164,10 @@ struct key_use *ibal__keys_add(struct key_cache *cache, uint64_t lkey)
 {
 	struct key_use *use = NULL;
 
-	/* Growing keeps the search short. At the limit, half of the uses or more are idle. */
+	/*
+	 * Below the limit, try only two and then grow. At the limit, at least half of the uses are
+	 * idle.
+	 */
 	if (cache->count >= KEPT_USES)
 		use = recycle(cache, cache->count < cache->limit ? 2 : cache->count);
 	if (!use)
@@ -227,7 +232,10 @@ int ibal__keys_wait(struct key_wait *wait, void *object, const struct ibv_contex
 		wait->waiting = false;
 		return 0;
 	}
-	/* A dump may be reading the reason until the core has another. */
+	/*
+	 * A dump may be reading wait->reason, so give the core another string before overwriting
+	 * it.
+	 */
 	ibal_obj_wait(object, -1, "a request that names it");
 	snprintf(wait->reason, sizeof(wait->reason), "a request of %s that names it", holder);
 	return ibal_obj_wait(object, -1, wait->reason);

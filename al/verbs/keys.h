@@ -1,11 +1,11 @@
 /*
- * Which queues have requests that name an lkey, so that a closing MR can wait for exactly those.
- * An AH waits in the same way, under a key that is too large for an lkey.
+ * Tracks which queues have outstanding requests with an lkey, so that a closing MR can wait for
+ * exactly those. An AH waits in the same way, under a key that is too large to be an lkey.
  *
- * Each queue keeps a "use" for each key that it has named lately, and a post only updates that. One
- * table for the whole process leads from a native context and a key to all of the key's uses. It
- * knows nothing of MRs or PDs, so it holds for a key that is issued again, for a native that is
- * adopted twice, and for an MR that is adopted after the post.
+ * Each queue keeps a struct key_use for each key that it has posted lately, and a post only updates
+ * that. One process-wide table maps a native context and a key to all of the key's uses. It knows
+ * nothing of MRs or PDs, so it also works for a key that is reused, for a native that is adopted
+ * twice, and for an MR that is adopted after the post.
  */
 #ifndef AL_VERBS_KEYS_H
 #define AL_VERBS_KEYS_H
@@ -21,7 +21,7 @@
 #define RECENT_KEYS 8
 #define KEY_HOLDER_SIZE 128
 
-/* Asks for one call when a count reaches a number. A queue's lock is held during the call. */
+/* A one-shot callback for when a counter reaches a value. It runs under the queue's lock. */
 struct waiter {
 	struct heap_node node;
 	void (*wake)(struct waiter *waiter);
@@ -40,17 +40,24 @@ static inline void waiters_wake(struct heap *waiters, uint64_t count)
 /* One queue's use of one key. The queue has requests that name it while last > *retired. */
 struct key_use {
 	struct hash_node in_cache; /* its key is the lkey */
-	/* A ring: one past the last request that named it. An SRQ: how many have. */
+	/*
+	 * In a ring: the sequence number after the last request with the key. In an SRQ: how many
+	 * requests have had it.
+	 */
 	_Atomic uint64_t last;
 	union {
-		_Atomic uint64_t before;   /* a ring: last, before the post that is under way */
-		_Atomic uint64_t returned; /* an SRQ: how many of them are back */
+		/* a ring: "last" as it was before the post in progress */
+		_Atomic uint64_t before;
+		_Atomic uint64_t returned; /* an SRQ: how many of those requests have retired */
 	};
 	struct heap waiters; /* an SRQ: those who wait for a value of "returned" */
 	struct key_cache *cache;
 	struct list by_age;
 
-	/* Under the table's lock. A key's uses form a circle, and one of them is in the table. */
+	/*
+	 * Under the table's lock. A key's uses form a circular list, and one of them is in the
+	 * table.
+	 */
 	struct list same_key;
 	struct hash_node in_table;
 };
@@ -80,11 +87,11 @@ void ibal__keys_clear(struct key_cache *cache);
 /* A use for a key that the cache lacks, or NULL if there is no memory. */
 struct key_use *ibal__keys_add(struct key_cache *cache, uint64_t lkey);
 
-/* Part of an object that requests name by a key. It starts zeroed. */
+/* Embedded in an object that requests refer to by key. It starts zeroed. */
 struct key_wait {
 	struct waiter waiter;
 	void *object;
-	struct lock lock; /* keeps the object in memory until its waking is over */
+	struct lock lock; /* keeps the object from being freed until wake() has finished */
 	bool waiting;
 	char reason[KEY_HOLDER_SIZE + sizeof("a request of  that names it")];
 };
@@ -94,7 +101,7 @@ struct key_wait {
 int ibal__keys_wait(struct key_wait *wait, void *object, const struct ibv_context *context,
 		    uint64_t lkey);
 
-/* The last use to have been found among keys like this. Most drivers keep an index above 8 bits. */
+/* A direct-mapped cache of recent lookups. Most drivers keep a key's index above its low 8 bits. */
 static ALWAYS_INLINE struct key_use **recent_for(struct key_cache *cache, uint32_t lkey)
 {
 	return &cache->recent[(lkey >> 8) % RECENT_KEYS];
@@ -119,7 +126,10 @@ static ALWAYS_INLINE struct key_use *keys_find(struct key_cache *cache, uint32_t
 	return use;
 }
 
-/* For a ring, before a post that began at first sets "last". It may do so again, unless once. */
+/*
+ * For a ring: saves "last" before a post changes it. "first" is the post's first sequence number. A
+ * post may call this repeatedly for one use, unless "once" is set.
+ */
 static ALWAYS_INLINE void key_use_begin(struct key_use *use, uint64_t first, bool once)
 {
 	const uint64_t last = load_relaxed(&use->last);
@@ -128,14 +138,16 @@ static ALWAYS_INLINE void key_use_begin(struct key_use *use, uint64_t first, boo
 		store_relaxed(&use->before, last);
 }
 
-/* The post that began at first has been refused. */
+/* Restores "last" after the post that began at "first" has been refused. */
 static inline void key_use_undo(struct key_use *use, uint64_t first)
 {
 	if (load_relaxed(&use->last) > first)
 		store_release(&use->last, load_relaxed(&use->before));
 }
 
-/* "last", without a post that is under way and may yet be refused. Read the ring's tail first. */
+/*
+ * "last", ignoring a post that is in progress and may yet be refused. Read the ring's tail first.
+ */
 static inline uint64_t key_use_last_posted(const struct key_use *use, uint64_t tail)
 {
 	const uint64_t last = load_acquire(&use->last);

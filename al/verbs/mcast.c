@@ -94,7 +94,7 @@ static const struct ibal_class mcast_class = {
 	.dump = dump,
 };
 
-/* The mapping of rdma_cm, so that its users and ours meet in one group. */
+/* The same mapping as rdma_cm's, so that its users and ours join the same group. */
 static int map_address(const struct sockaddr *given, struct qp_address *group)
 {
 	union cm_address address;

@@ -51,7 +51,7 @@ static int teardown(void *state)
 	return ibal__dev_await_removal(dev, mr);
 }
 
-/* No rkey: dumps end up in logs, and it is all that a peer needs. */
+/* Leave out the rkey: dumps end up in logs, and the rkey is all that a peer needs for access. */
 static void dump(void *state, struct ibal_dumper *dumper)
 {
 	const struct mr *mr = state;
@@ -87,7 +87,7 @@ static int check_range(const struct dev *dev, const struct region *region)
 	if (region->is_dmabuf && attr->addr)
 		return ibal_set_error(-EINVAL, "cannot register a dma-buf at %p: leave addr NULL",
 				      attr->addr);
-	/* A whole address space, paged on demand, is asked for in just this way. */
+	/* This is how verbs registers the whole address space, with on-demand paging. */
 	if ((attr->access & IBV_ACCESS_ON_DEMAND) && !region->start && attr->length == SIZE_MAX)
 		return 0;
 	if ((!attr->addr && !region->is_dmabuf) || !attr->length ||
@@ -102,7 +102,9 @@ static int check_range(const struct dev *dev, const struct region *region)
 	return 0;
 }
 
-/* The kernel has the rule about pages, so the soft device gets it too. */
+/*
+ * The kernel requires the same page offset. Checking it here applies that to the soft device too.
+ */
 static int check_iova(const struct region *region)
 {
 	if (region->attr->length - 1 > UINT64_MAX - region->iova)

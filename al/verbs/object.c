@@ -26,7 +26,7 @@ int ibal__child_new(const struct ibal_class *cls, ibal_obj_t parent,
 {
 	int err = ibal__state_of(parent, parent_cls, parent_state);
 
-	/* No handle is issued twice, so if this succeeds, the parent has been whole throughout. */
+	/* No handle is issued twice, so if this succeeds, *parent_state is still that parent's. */
 	return err ? err : ibal_obj_new(cls, &parent, 1, attr, state);
 }
 

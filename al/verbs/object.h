@@ -16,17 +16,20 @@ static ALWAYS_INLINE void leave_on_exit(const struct pass *pass)
 }
 
 /*
- * ibal_obj_new() for an object with one parent, of a given class. The parent's state is whole
- * until the commit or the abort.
+ * ibal_obj_new() for an object with one parent, of a given class. The parent's state is valid until
+ * the commit or the abort.
  */
 int ibal__child_new(const struct ibal_class *cls, ibal_obj_t parent,
 		    const struct ibal_class *parent_cls, const struct ibal_obj_attr *attr,
 		    void **state, void **parent_state);
 /* Ends a creating call: commits the object, or aborts it if err is set. */
 int ibal__child_finish(void *state, int err, ibal_obj_t *handle);
-/* The state of a live object, which may be used only once something else keeps the object whole. */
+/* The state of a live object. Use it only once something else keeps the object from being freed. */
 int ibal__state_of(ibal_obj_t handle, const struct ibal_class *cls, void **state);
-/* The pointer at an offset in the state of an object that is live or held. NULL on an error. */
+/*
+ * Reads the pointer at an offset in an object's state. The object must be live, referenced or
+ * pinned. NULL on an error.
+ */
 void *ibal__native(ibal_obj_t handle, const struct ibal_class *cls, size_t offset);
 
 /*

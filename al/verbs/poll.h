@@ -53,8 +53,8 @@ static ALWAYS_INLINE void read_completion(struct ibv_cq_ex *cq, struct ibv_wc *w
 }
 
 /*
- * Ends a poll that has found a second completion. The driver has a load fence for each, which waits
- * for whatever we do between them, so the work on them is left until afterwards.
+ * Continues a poll that has found a second completion. The driver has a load fence for each one,
+ * which would wait for any work that we did in between, so they are only copied here.
  */
 static NOINLINE int poll_extended_on(struct ibv_cq_ex *cq, struct ibv_wc array[REAP_BATCH])
 {

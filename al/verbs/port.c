@@ -54,7 +54,7 @@ enum reach {
 	REACH_IPV4, /* which most fabrics route */
 };
 
-/* A GID's merit has these fields, from the least important. */
+/* A GID's score has these fields, from the least significant. */
 enum {
 	MERIT_OWN_ADDRESS = 1 << 0,
 	MERIT_REACH_SHIFT = 1,

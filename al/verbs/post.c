@@ -88,7 +88,7 @@ static uint32_t plain_opcodes_of(const struct poster *poster)
 	return plain;
 }
 
-/* The count of updates keeps a slow thread from undoing what a later one has stored. */
+/* The update count in the upper half keeps a slow thread from overwriting a newer value. */
 static void update_plain_opcodes(struct poster *poster)
 {
 	uint32_t old = poster->plain_opcodes;
@@ -406,8 +406,8 @@ static COLD int refuse_ah(const struct poster *poster, int err)
 }
 
 /*
- * Gives request seq the native of the AH that it names. The AH stays pinned until the post is over,
- * since a closing object waits only for the requests that have been posted.
+ * Replaces the AH handle in request seq by the native AH. The AH stays pinned until the post is
+ * over, because a closing AH waits only for requests that have already been posted.
  */
 static int name_ah(struct poster *poster, struct ibv_send_wr *copy, uint64_t first, uint64_t seq)
 {
@@ -483,8 +483,8 @@ int ibal__post_describe(enum wr_id_kind kind, struct poster *poster, const struc
 /* ---- Probes ---- */
 
 /*
- * A probe is a signaled write of no bytes, which needs no key and no receive at the peer. Its
- * completion tells the fate of the silent sends before it. Under the post lock.
+ * A probe is a signaled zero-length RDMA write, which needs no key and no receive at the peer. Its
+ * completion shows that the unsignaled sends before it have finished. Under the post lock.
  */
 static void post_probe(struct queue *queue)
 {
@@ -543,7 +543,7 @@ static COLD int refuse_closed(const struct poster *poster)
 			      name_of(poster));
 }
 
-/* The last of the count requests may be one that has failed its checks. */
+/* Undoes the key notes of the first count requests. The last may be one that failed its checks. */
 static void forget_keys(struct poster *poster, const struct any_wr *wr, uint32_t count,
 			uint64_t first)
 {
@@ -578,14 +578,16 @@ int ibal__post_undo(enum wr_id_kind kind, struct poster *poster, const struct an
 	return err;
 }
 
-/* Returns false if there is room for count requests now. Otherwise an event will tell of it. */
+/*
+ * Returns false if there is room for count requests now. Otherwise IBAL_EVENT_WRITABLE will follow.
+ */
 static bool await_room(struct queue *queue, uint32_t count)
 {
 	const uint64_t end = load_relaxed(&queue->ring.tail) + count;
 
 	if (ring_room(&queue->ring, end - count) >= count)
 		return false;
-	/* Silent sends give the user no reason to poll. */
+	/* Poll here, because unsignaled sends give the user no reason to. */
 	if (queue->poster.selective)
 		ibal__cq_reap_without_waiting(queue->cq);
 	if (!ibal__cq_await_room(queue, end - queue->ring.depth))
@@ -632,7 +634,7 @@ int ibal__post_refuse_full(enum wr_id_kind kind, struct poster *poster, const st
 	return POST_AGAIN;
 }
 
-/* Providers return errno, -errno, -1 or even 0. Ours is -EAGAIN only with an event to follow. */
+/* Drivers return errno, -errno, -1 or even 0. Never pass on -EAGAIN, which promises an event. */
 static int error_of(int result)
 {
 	int err = result == -1 ? -errno : result;
@@ -655,7 +657,7 @@ COLD int ibal__post_recover(enum wr_id_kind kind, struct poster *poster, const s
 			    const struct any_wr *copies, int result, const struct any_wr *bad)
 {
 	const int err = error_of(result);
-	/* The connection is going down, and its cause is on the way. */
+	/* The connection is going down, and an event will give the cause. */
 	const bool closed = err == -ENOTCONN ||
 			    (err == -EINVAL && has_trait(poster, ADAPTER_EINVAL_WHEN_CLOSED));
 	struct queue *queue;
@@ -668,9 +670,15 @@ COLD int ibal__post_recover(enum wr_id_kind kind, struct poster *poster, const s
 	for (const struct any_wr *copy = copies; copy; copy = copy->next)
 		first--;
 	if (bad != copies) {
-		/* The device has some of the chain. If it names no request, it may have any. */
+		/*
+		 * The device has taken part of the chain. If bad is NULL, we cannot tell which
+		 * part.
+		 */
 		queue->ops->failed(queue, closed ? IBV_WC_WR_FLUSH_ERR : IBV_WC_GENERAL_ERR);
-		/* No probe may follow: its success would vouch for sends that were never queued. */
+		/*
+		 * No probe may follow: its success would imply that of sends that were never
+		 * queued.
+		 */
 		store_relaxed(&poster->signaled, tail);
 		if (bad)
 			ibal__cq_flush(queue,
@@ -679,12 +687,15 @@ COLD int ibal__post_recover(enum wr_id_kind kind, struct poster *poster, const s
 		return 0;
 	}
 	forget_keys(poster, chain, (uint32_t)(tail - first), first);
-	/* The number from before the post is gone. A lower one only brings a signal forward. */
+	/*
+	 * The value from before the post is lost. A lower one only makes the next signal come
+	 * sooner.
+	 */
 	store_relaxed(&poster->signaled, load_acquire(&queue->ring.head));
 	ibal__cq_retract(queue, first);
 	if (closed && err == -EINVAL)
 		queue->ops->failed(queue, IBV_WC_WR_FLUSH_ERR);
-	/* A device that is flushing may show a completion before it frees the request's place. */
+	/* A device that is flushing may report a completion before it frees the queue entry. */
 	if (load_acquire(&poster->gate) == POSTS_ENDED)
 		return refuse_closed(poster);
 	return ibal__dev_result(poster->dev, err, "post the request");
@@ -692,7 +703,7 @@ COLD int ibal__post_recover(enum wr_id_kind kind, struct poster *poster, const s
 
 /* ---- Posting any chain ---- */
 
-/* No more SGEs than any device takes are read, since the requests have yet to be checked. */
+/* The requests are not yet checked, so read no more SGEs than any device accepts. */
 static void trace_chain(enum wr_id_kind kind, const struct poster *poster, const struct any_wr *wr)
 {
 	for (uint32_t left = poster->depth; wr && left; wr = wr->next, left--) {
@@ -742,7 +753,7 @@ int ibal__post(enum wr_id_kind kind, struct poster *poster, const void *chain)
 	lock_hold hold;
 	int result;
 
-	/* Beforehand: once the device has a request, another thread may free it. */
+	/* Trace first: once the device has a request, another thread may free it. */
 	if (unlikely(poster->traced))
 		trace_chain(kind, poster, chain);
 	if (unlikely(shielded))

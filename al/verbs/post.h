@@ -1,7 +1,7 @@
 /*
  * Posting, to send queues, receive queues and SRQs alike. One pass over the chain checks each work
  * request, records it, notes its keys and copies it under a wr_id of ours. Then the device gets the
- * copies in one call. A post never looks again at a request that the device has.
+ * copies in one call. A post never rereads a request that the device has.
  *
  * The kind of queue and the form of the loop are constants wherever it is inlined, so a post pays
  * only for what it uses.
@@ -18,13 +18,13 @@
 
 #define STACK_COPIES 32
 #define PLAIN_FLAGS ((unsigned)(IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED))
-/* Nothing has been done: post the chain again, by POST_ANY. */
+/* Nothing has been posted: try the chain again with POST_ANY. */
 #define POST_AGAIN 1
 
 /*
- * A plain request has one SGE that is not empty, with a key that the queue has named before, and
- * passes the inline checks. The first two forms call nothing but the device, and give up with
- * POST_AGAIN at any other request and at a full queue.
+ * A plain request has one non-empty SGE, with a key that the queue has seen before, and passes the
+ * inline checks. The first two forms call nothing but the device, and return POST_AGAIN for any
+ * other request or for a full queue.
  */
 enum post_form {
 	POST_ONE_PLAIN,
@@ -49,7 +49,7 @@ void ibal__poster_set_gate(struct poster *poster, enum post_gate gate);
 /* Whether the QP's read depth is more than 0. */
 void ibal__poster_allow_reads(struct poster *poster, bool allowed);
 void ibal__poster_trace(struct poster *poster, enum trace_reason reason, bool on);
-/* While it is set, every post goes by ibal__post(). */
+/* While it is set, every post takes the slow path, ibal__post(). */
 void ibal__poster_set_suspect(struct poster *poster, bool suspect);
 void ibal__poster_free(struct poster *poster);
 
@@ -64,8 +64,8 @@ int ibal__post(enum wr_id_kind kind, struct poster *poster, const void *chain);
 /* Posts a probe, if queue_needs_probe(). */
 void ibal__post_probe(struct queue *queue);
 /*
- * For a queue whose gate has been closed: waits for the posts that found it open, and follows a
- * silent tail with a probe, so that the device's flush has a completion to give.
+ * Call after closing the queue to posts. Waits for the posts in progress, and if the last sends
+ * were unsignaled, posts a probe, so that the device's flush produces a completion.
  */
 void ibal__post_finish(struct queue *queue);
 
@@ -76,13 +76,16 @@ int ibal__post_plain(enum wr_id_kind kind, struct poster *poster, const struct a
 /* Checks any request, and completes its record and its copy. index is its place in the chain. */
 int ibal__post_describe(enum wr_id_kind kind, struct poster *poster, const struct any_wr *wr,
 			struct ibv_wc *record, struct any_wr *copy, uint32_t index);
-/* The ring, or the room for copies, has run out after that many requests. */
+/* Handles a post that ran out of room, in the ring or for copies, after "recorded" requests. */
 int ibal__post_refuse_full(enum wr_id_kind kind, struct poster *poster, const struct any_wr *chain,
 			   uint32_t recorded);
-/* Forgets the first count requests, and returns err. -ENOMEM gets its text here. */
+/* Undoes the first count requests, and returns err. It sets the error text for -ENOMEM. */
 int ibal__post_undo(enum wr_id_kind kind, struct poster *poster, const struct any_wr *chain,
 		    uint32_t count, int err);
-/* The device has not taken all of the copies. result and bad are what it said. */
+/*
+ * Handles a post in which the device did not take all the copies. result and bad are what it
+ * returned.
+ */
 int ibal__post_recover(enum wr_id_kind kind, struct poster *poster, const struct any_wr *chain,
 		       const struct any_wr *copies, int result, const struct any_wr *bad);
 
@@ -108,7 +111,10 @@ static ALWAYS_INLINE int undo(enum wr_id_kind kind, struct poster *poster,
 	return count || err < 0 ? ibal__post_undo(kind, poster, chain, (uint32_t)count, err) : err;
 }
 
-/* What the inline checks read of a request: once, since the compiler cannot rule out aliasing. */
+/*
+ * The fields that the inline checks use. They are read once, since the compiler cannot rule out
+ * aliasing.
+ */
 struct plain_wr {
 	uint32_t length, lkey;
 	unsigned opcode, flags;
@@ -141,7 +147,7 @@ static ALWAYS_INLINE bool read_plain(enum wr_id_kind kind, const struct poster *
 	return likely(plain->length - 1 < poster->max_message);
 }
 
-/* Request seq names the key. */
+/* Records that request seq uses the key. */
 static ALWAYS_INLINE void note_key(enum wr_id_kind kind, struct key_use *use, struct ibv_wc *record,
 				   uint64_t seq)
 {
@@ -155,7 +161,7 @@ static ALWAYS_INLINE void note_key(enum wr_id_kind kind, struct key_use *use, st
 	}
 }
 
-/* The key that the post has named last, to spare a chain the search. */
+/* The last key that this post looked up, so that a chain with one key searches only once. */
 struct last_key {
 	uint64_t lkey;
 	struct key_use *use;
@@ -273,7 +279,7 @@ static ALWAYS_INLINE int post_chain(const enum wr_id_kind kind, const enum post_
 
 			if (selective)
 				record->status = silent ? RECORD_SILENT : IBV_WC_SUCCESS;
-			/* Leave a silent tail only where a probe can push it out, and fits. */
+			/* A post may end unsignaled only if a probe can follow it, and fits. */
 			if (!silent || seq - signaled >= poster->signal_every ||
 			    (!wr && (!poster->can_probe || seq == full))) {
 				((struct ibv_send_wr *)copy)->send_flags =
@@ -322,7 +328,7 @@ static inline struct biased_lock *lock_of_poster(void *poster)
 	.cls = &(class), .offset = offsetof(type, member), .lock_of = lock_of_poster, \
 	.entry = PASS_FOR_LEAF
 
-/* The whole of a public call, by the plain forms. It may return POST_AGAIN. */
+/* The fast path of a public post call, for plain requests. It may return POST_AGAIN. */
 static ALWAYS_INLINE int post_by_shortcut(const enum wr_id_kind kind, const struct call *call,
 					  ibal_obj_t handle, const struct any_wr *chain)
 {

@@ -10,12 +10,12 @@
 #define DEFAULT_SGES 4
 #define DEFAULT_INLINE 64
 #define INLINE_STEP 16
-/* Without signal_every, this only breaks up long chains. */
+/* Without signal_every, this matters only within long chains. */
 #define DEFAULT_SIGNAL_EVERY 32
 /* One probe for a waiter, and one more as the QP ends. */
 #define PROBE_SLOTS 2
 
-/* Not in the teardown, which waits for the connection to close. */
+/* Hang up here, not in the teardown hook, which runs only after the connection has closed. */
 static void closing(void *state)
 {
 	struct qp *qp = state;
@@ -42,7 +42,7 @@ static int teardown(void *state)
 	struct queue *const queues[] = { &qp->sq, &qp->rq };
 	int err;
 
-	/* From here on the results are the teardown's. */
+	/* From here on, only the teardown returns completions. */
 	ibal__qp_pause(qp, true);
 	err = ibal__qp_destroy_native(qp);
 	if (!err && qp->parent_domain)
@@ -91,7 +91,7 @@ static int fill_counters(void *state, void *to)
 	const struct ring *sends = &qp->sq.ring, *recvs = &qp->rq.ring;
 	struct ibal_qp_counters *counters = to;
 
-	/* Heads before tails, so that no more seem to have returned than were posted. */
+	/* Read heads before tails, so that the returned counts never exceed the posted ones. */
 	counters->sends_returned = load_acquire(&sends->head) - sends->first;
 	counters->recvs_returned = load_acquire(&recvs->head) - recvs->first;
 	counters->sends_posted = load_acquire(&sends->tail) - sends->first;
@@ -257,7 +257,7 @@ static void set_signaling(struct qp *qp, const struct ibal_qp_attr *attr)
 
 	sends->selective = attr->selective_signaling;
 	sends->signal_every = attr->signal_every ? attr->signal_every : DEFAULT_SIGNAL_EVERY;
-	/* Where sends finish out of order, only its own completion tells of a send. */
+	/* If sends can finish out of order, each one needs its own completion. */
 	if (!keeps_order(qp))
 		sends->signal_every = 1;
 	/* A probe is a write, which UD lacks. */
@@ -339,7 +339,7 @@ static int set_up_queue(struct qp *qp, struct queue *queue, enum wr_id_kind kind
 
 	poster->keys.retired = &queue->ring.retired;
 	poster->keys.await = ibal__cq_await_key;
-	/* The ring comes first, since a reaper can find the queue as soon as it is attached. */
+	/* Set up the ring first: a polling thread can find the queue as soon as it is attached. */
 	if (ibal__ring_init(&queue->ring, poster->depth, keeps_order(qp)))
 		return ibal_set_error(-ENOMEM, "cannot create a QP of depth %u: out of memory",
 				      poster->depth);
@@ -398,7 +398,9 @@ static int try_native(struct qp *qp, const struct ibal_qp_attr *attr, uint32_t m
 		qp, dev_provider(qp->dev)->create_qp(&qp->dev->adapter, pd, &init, &qp->native));
 }
 
-/* In a thread domain the driver takes no lock. If that cannot be had, the driver locks. */
+/*
+ * In a thread domain the driver takes no lock. If the QP cannot join it, the driver locks as usual.
+ */
 static void join_thread_domain(struct qp *qp)
 {
 	struct cq *cq = qp->sq.cq;
@@ -409,7 +411,7 @@ static void join_thread_domain(struct qp *qp)
 		qp->sq.poster.lock = &cq->doorbell;
 }
 
-/* No device tells its limit on inline data, except by refusing. */
+/* No device reports its limit on inline data, so try smaller sizes until one is accepted. */
 static int create_native(struct qp *qp, const struct ibal_qp_attr *attr)
 {
 	const uint32_t max_inline = attr->cap.max_inline_data;
@@ -435,8 +437,8 @@ static int create_native(struct qp *qp, const struct ibal_qp_attr *attr)
 }
 
 /*
- * A UD QP can receive from its SRQ before it is live. A CQ that cannot pin a QP takes it to be
- * closing, and keeps its results back from then on.
+ * A UD QP can receive from its SRQ before it is live. A CQ that fails to pin a QP assumes that it
+ * is closing and pauses its queue, so resume the queue after the commit.
  */
 static int finish_ud(struct qp *qp, ibal_obj_t *stored)
 {

@@ -6,14 +6,14 @@
 #include "al/verbs/qp_cm.h"
 #include "al/verbs/srq.h"
 
-/* How far a QP has got. docs/design.md has the transitions, and qp_state.c makes them. */
+/* A QP's state. docs/design.md lists the transitions, and qp_state.c makes them. */
 enum qp_state {
 	QP_INIT,       /* it accepts receives */
 	QP_RTR,	       /* a link or a modify has taken it past INIT */
-	QP_CONNECTING, /* a connection manager has it, and its results are kept back */
+	QP_CONNECTING, /* a handshake is in progress; delivery of completions is paused */
 	QP_RTS,	       /* it accepts sends too */
 	QP_ENDING,     /* it refuses posts; a better cause of its end may still be reported */
-	QP_STOPPING,   /* the cause is fixed and it has hung up; the native must go to ERR */
+	QP_STOPPING,   /* the cause is final and it has hung up; the native QP must go to ERR */
 	QP_FLUSHING,   /* the device has a bounded time to return the requests */
 	QP_RETURNING,  /* every request has finished, and the handlers must run */
 	QP_ENDED,      /* IBAL_EVENT_DISCONNECTED has been raised */
@@ -35,7 +35,10 @@ struct qp_data {
 	uint8_t bytes[QP_PRIVATE_DATA_MAX];
 };
 
-/* What the QP's address says of its port, which can change between the swap and the link. */
+/*
+ * The port attributes in the QP's address. The port's own can change between the exchange of
+ * addresses and the link.
+ */
 struct qp_source {
 	struct ibv_gid_entry gid;
 	enum ibv_mtu mtu;
@@ -67,7 +70,7 @@ struct qp {
 	struct target target;
 	struct log_follower log_follower;
 	struct ibal_task task;
-	int reap_delay_ms; /* the task's own */
+	int reap_delay_ms; /* used only by the task */
 
 	pthread_mutex_t source_mutex;
 	struct qp_source source;
@@ -91,15 +94,17 @@ struct qp {
 	struct lock state_lock;
 	_Atomic enum qp_state state;
 	enum qp_state ended_in;
-	bool was_connected;	   /* IBAL_EVENT_CONNECTED has been raised */
-	enum ibv_wc_status mishap; /* UC, UD: a failure that it may survive, and is yet to check */
+	bool was_connected; /* IBAL_EVENT_CONNECTED has been raised */
+	/* UC, UD: a failed request, until recover() checks whether the QP survived */
+	enum ibv_wc_status mishap;
 	struct qp_end end;
 	uint64_t cause_due;  /* when to stop waiting for a better cause; 0: not yet set */
 	struct qp_data data; /* of the accept, or else of the reject */
 
 	_Atomic unsigned events; /* enum qp_event */
 	struct inbox inbox;
-	bool end_told; /* by whoever delivers for the receive CQ, or else by the teardown */
+	/* the end has been logged, by the receive CQ's delivery or by the teardown */
+	bool end_told;
 };
 
 static inline struct qp *qp_of(struct queue *queue)
@@ -121,13 +126,13 @@ int ibal__qp_set_path(struct qp *qp, uint8_t port, const struct ibal_path *path)
 
 /* qp_event.c */
 
-/* It only takes note, so it is safe under any lock. */
+/* Schedules the event. It is safe under any lock. */
 void ibal__qp_raise(struct qp *qp, enum qp_event event);
-/* Keeps the results of both queues back, or lets them be delivered. */
+/* Pauses or resumes the delivery of both queues' completions. */
 void ibal__qp_pause(struct qp *qp, bool paused);
 /* See struct queue_ops. */
 void ibal__qp_deliver_event(struct queue *queue);
-/* Logs the cause of the end, once that is fixed, and sets end_told. It calls the user. */
+/* Logs the cause of the end, once that is final, and sets end_told. It calls the user. */
 void ibal__qp_log_end(struct qp *qp);
 
 /* qp_state.c */

@@ -1,4 +1,4 @@
-/* What a connection manager needs of a QP. Every call trusts that the QP is whole. */
+/* What a connection manager needs of a QP. The caller must keep the QP from being freed. */
 #ifndef AL_VERBS_QP_CM_H
 #define AL_VERBS_QP_CM_H
 
@@ -35,24 +35,27 @@ struct qp_description {
 void ibal__qp_describe(const struct qp *qp, struct qp_description *description);
 
 /*
- * Claims a QP that has never been linked, connected or moved past INIT; else -EISCONN, -ENOTCONN
- * or -ENODEV, with error text. After 0 the caller holds the QP's control mutex, which keeps hang_up
- * away while the handshake starts. It lets go by one of the next two, and calls no user meanwhile.
- * peer names the other end in the log.
+ * Claims a QP that has never been linked, connected or moved past INIT; else returns -EISCONN,
+ * -ENOTCONN or -ENODEV, with error text. On success the caller holds the QP's control mutex, so
+ * that hang_up cannot run while the handshake starts. It must release that with one of the next two
+ * functions, and must not call the user meanwhile. peer names the other end in the log.
  */
 int ibal__qp_attach(struct qp *qp, struct qp_connection *connection, const char *peer);
-/* The handshake has started. Completions are held until IBAL_EVENT_CONNECTED or the end. */
+/* The handshake has started. Completions are delayed until IBAL_EVENT_CONNECTED or the end. */
 void ibal__qp_attached(struct qp *qp);
 /* It could not start. The QP is as it was, and neither of the connection's functions is called. */
 void ibal__qp_detach(struct qp *qp);
 /* The attached connection, also after the end, or NULL. It takes the control mutex. */
 struct qp_connection *ibal__qp_connection(struct qp *qp);
 
-/* ibv_modify_qp(), under the control mutex. -ENOTCONN once the QP is being stopped. No text. */
+/*
+ * ibv_modify_qp(), under the control mutex. -ENOTCONN once the QP is being stopped. Sets no error
+ * text.
+ */
 int ibal__qp_modify_native(struct qp *qp, const struct ibv_qp_attr *attr, int mask);
 
 /*
- * These only take note and defer the work, so they are safe under any lock. They copy up to
+ * These only record the news and defer the work, so they are safe under any lock. They copy up to
  * QP_PRIVATE_DATA_MAX bytes of data, which may be NULL.
  */
 
@@ -62,8 +65,10 @@ int ibal__qp_modify_native(struct qp *qp, const struct ibv_qp_attr *attr, int ma
  */
 void ibal__qp_connected(struct qp *qp, uint8_t read_depth, const void *data, size_t length);
 
-/* The source of the news that a QP has ended. The first counts, unless a later one knows better
- * why. */
+/*
+ * What reported that a QP has ended. The first report counts, unless a later one gives a better
+ * cause.
+ */
 enum qp_end_source {
 	QP_END_FLUSH,	/* a flushed completion, which says nothing of the cause */
 	QP_END_REPORT,	/* an event of the device or the connection, or a deadline */

@@ -79,7 +79,7 @@ static void tell_disconnected(struct qp *qp)
 	ibal__event_deliver(qp, qp->on_event, &event);
 }
 
-/* One event to a turn, with the next turn asked for first, so that a throw loses no other event. */
+/* Delivers one event, and schedules the next call first, so that a throw loses no other event. */
 void ibal__qp_deliver_event(struct queue *queue)
 {
 	static const struct ibal_event writable = { .type = IBAL_EVENT_WRITABLE };

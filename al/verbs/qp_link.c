@@ -44,8 +44,8 @@ static int choose_source(struct qp *qp, const struct port *port)
 }
 
 /*
- * The peer may have been told of the source, so only a caller who will tell it again may
- * change it.
+ * The peer may already have the source address, so only a caller that will send it again may change
+ * it.
  */
 static int keep_source(struct qp *qp, const struct port *port, bool may_change,
 		       struct qp_source *source)
@@ -85,7 +85,10 @@ static int describe(struct qp *qp, bool may_change, struct local_end *local)
 		.type = qp->type,
 		.qkey = qp->qkey,
 		.qp_num = qp->sq.poster.qp_num,
-		/* Far from that of any earlier QP of this number, whose packets may be about. */
+		/*
+		 * Far from that of any earlier QP with this number, whose packets may still be in
+		 * flight.
+		 */
 		.psn = (uint32_t)hash_mix(qp->sq.handle ^ (uintptr_t)qp) & QP_24_BITS,
 		.lid = source.lid,
 		.mtu = source.mtu,

@@ -1,9 +1,9 @@
 /*
- * A QP's life, from INIT to the destroy of its native. move() makes every change of state.
+ * A QP's states, from INIT to the destroy of the native QP. move() makes every transition.
  *
- * Anything can end a QP, under any lock, so ending only takes note. advance() does the rest, for
- * the QP's task and for its teardown alike. No device's signal that a queue has drained can be
- * relied on, so the device gets a bounded time, and nothing here sleeps.
+ * A QP can be ended from anywhere, under any lock, so ending it only records the cause. advance()
+ * does the rest, both for the QP's task and for its teardown. No device can be relied on to say
+ * when a queue has drained, so the device gets a bounded time. Nothing here sleeps.
  */
 #include <arpa/inet.h>
 #include <string.h>
@@ -12,13 +12,16 @@
 #include "al/verbs/qp.h"
 #include "complib/clock.h"
 
-/* How long a flush waits for the connection to say what caused it. */
+/* After a flushed completion, how long to wait for the connection manager to report the cause. */
 #define CAUSE_WAIT_MS 500
 /* A teardown can wait less, since destroying the native QP is what makes its buffers safe. */
 #define FLUSH_MS 500
 #define TEARDOWN_FLUSH_MS 100
 #define MOST_DELAY_MS 64
-/* No more counts between two looks: if the whole machine was paused, so was the device. */
+/*
+ * A longer gap between two checks counts as only this: if the whole machine was paused, so was the
+ * device.
+ */
 #define LONGEST_GAP_NS (2 * NS_PER_MS * MOST_DELAY_MS)
 #define NO_TIMER (-1)
 #define ENDLESS_RETRIES 7
@@ -84,12 +87,12 @@ static void keep_data(struct qp *qp, const void *data, size_t length)
 		memcpy(qp->data.bytes, data, qp->data.length);
 }
 
-/* ---- Ending. These only take note, so they are safe under any lock. ---- */
+/* ---- Ending. These only record the cause, so they are safe under any lock. ---- */
 
 /*
- * One mishap is often reported by several sources, in any order. A flush is only ever an effect,
+ * One failure is often reported by several sources, in any order. A flush is only ever an effect,
  * and a report of a broken connection says less than the completion of the request that broke it.
- * siw even reports a connection that it broke itself as closed in good order.
+ * siw even reports a connection that it broke itself as closed gracefully.
  */
 static bool knows_better(const struct qp_end *later, const struct qp_end *first)
 {
@@ -113,7 +116,7 @@ void ibal__qp_end(struct qp *qp, const struct qp_end *end)
 			qp->end.source = QP_END_FAILURE;
 			qp->end.wc_status = qp->mishap;
 		}
-		/* A connection can know that a request failed, and not how. */
+		/* A connection manager may know that a request failed, but not with what status. */
 		if (end->status == -EIO && !end->wc_status)
 			qp->end.wc_status = IBV_WC_GENERAL_ERR;
 		if (!qp->was_connected)
@@ -139,10 +142,10 @@ static void fail(struct qp *qp, enum ibv_wc_status status)
 }
 
 /*
- * Whether a UC or UD QP survives a failed request depends on the device, and only a query tells.
- * Until then sends leave the inline path, so that the next post can recover first. Returns false if
- * the failure ends the QP in any case: IBV_WC_GENERAL_ERR is also the library's own word for
- * requests that it has lost track of.
+ * Whether a UC or UD QP survives a failed request depends on the device, and only a query can tell.
+ * Until then sends take the slow path, so that the next post can recover the QP first. Returns
+ * false if the failure ends the QP in any case. That includes IBV_WC_GENERAL_ERR, which the library
+ * also uses for requests that it has lost track of.
  */
 static bool note_mishap(struct qp *qp, const struct queue *queue, enum ibv_wc_status status)
 {
@@ -184,7 +187,10 @@ void ibal__qp_async_event(void *state, enum ibv_event_type type)
 		ibal__qp_end(qp, &(struct qp_end){ .source = QP_END_FAILURE, .status = -ENODEV });
 		return;
 	case IBV_EVENT_QP_LAST_WQE_REACHED:
-		/* On an SRQ nothing need be flushed, so this may be the only sign of an error. */
+		/*
+		 * With an SRQ there may be nothing to flush, so this can be the only sign of an
+		 * error.
+		 */
 		qp->last_wqe = true;
 		fail(qp, IBV_WC_WR_FLUSH_ERR);
 		ibal_task_defer(&qp->task);
@@ -222,7 +228,7 @@ static void reap(const struct qp *qp)
 
 static bool device_has_requests(struct qp *qp)
 {
-	/* Only this event says that the QP is not filling one of the SRQ's buffers. */
+	/* Only the last-WQE event proves that the QP is not filling one of the SRQ's buffers. */
 	if (qp->srq && qp->ended_in != QP_INIT && !qp->last_wqe &&
 	    !(qp->dev->adapter.traits & ADAPTER_NO_LAST_WQE))
 		return true;
@@ -230,19 +236,24 @@ static bool device_has_requests(struct qp *qp)
 }
 
 /*
- * Each step below either moves the QP on, or returns the milliseconds after which it wants another
- * look. NO_TIMER means that it has moved, or that something else will bring the next look.
+ * Each step below either advances the QP's state, or returns the milliseconds after which to call
+ * it again. NO_TIMER means that it has advanced, or that something else will trigger the next call.
  * "closed" says that the QP has been destroyed and is not pinned, so that nobody can post to it.
  */
 
-/* A flushed completion does not say why the QP ended, so the connection gets time to say. */
+/*
+ * A flushed completion does not say why the QP ended, so wait for the connection manager's report.
+ */
 static int fix_cause(struct qp *qp)
 {
 	int wait_ms = 0;
 
 	lock_acquire(&qp->state_lock);
 	if (qp->end.source == QP_END_FLUSH) {
-		/* From here, since the connection is heard only while the dispatcher runs. */
+		/*
+		 * Count from now, since the connection's events are read only while the dispatcher
+		 * runs.
+		 */
 		if (!qp->cause_due)
 			qp->cause_due = clock_after(CAUSE_WAIT_MS);
 		if (qp->connection)
@@ -261,7 +272,7 @@ static int hang_up(struct qp *qp, bool closed)
 {
 	int wait_ms;
 
-	/* A completion that is waiting may tell the cause best. */
+	/* An unread completion may give the best cause. */
 	if (!closed)
 		reap(qp);
 	wait_ms = fix_cause(qp);
@@ -293,9 +304,8 @@ static int stop(struct qp *qp, bool closed)
 		const bool gone = ibal__dev_has_gone(qp->dev, err);
 
 		/*
-		 * Without looked_at the device's time is up at once: one that has been removed
-		 * flushes nothing and touches nothing, and in a teardown the destroy will do as
-		 * well.
+		 * If looked_at stays 0, await_flush() does not wait. A removed device flushes
+		 * nothing and touches nothing, and in a teardown the destroy stops the QP instead.
 		 */
 		if (!err)
 			qp->looked_at = clock_now();
@@ -308,7 +318,7 @@ static int stop(struct qp *qp, bool closed)
 	return NO_TIMER;
 }
 
-/* How long the device has had since it was stopped. */
+/* How long the device has had to flush since the QP went to the error state. */
 static uint64_t flushing_ms(struct qp *qp)
 {
 	const uint64_t now = clock_now(), gap = now - qp->looked_at;
@@ -318,12 +328,14 @@ static uint64_t flushing_ms(struct qp *qp)
 	return qp->flushing_ns / NS_PER_MS;
 }
 
-/* Some devices erase a QP's completions as they destroy it, so get what can be had first. */
+/* Some devices erase a QP's completions when they destroy it, so collect them first. */
 static int await_flush(struct qp *qp, bool closed)
 {
 	const uint64_t limit_ms = closed ? TEARDOWN_FLUSH_MS : FLUSH_MS;
 	const uint64_t spent_ms = qp->looked_at ? flushing_ms(qp) : limit_ms;
-	/* Asked before the reap, since the last-WQE event vouches only for what came before it. */
+	/*
+	 * Check before reaping: the last-WQE event covers only the completions that came before it.
+	 */
 	const bool waiting = device_has_requests(qp);
 
 	reap(qp);
@@ -338,8 +350,8 @@ static int await_flush(struct qp *qp, bool closed)
 	ibal__cq_flush_all(&qp->sq);
 	ibal__cq_flush_all(&qp->rq);
 	/*
-	 * A device can receive before we hear that it is connected, but to the user it
-	 * never was.
+	 * A device can receive before we learn that it is connected. The user never saw a
+	 * connection, so flush those receives.
 	 */
 	if (qp->connection && !qp->was_connected) {
 		ibal__cq_void(&qp->rq);
@@ -377,7 +389,7 @@ static int step(struct qp *qp, bool closed)
 	}
 }
 
-/* Takes a QP that has ended as far towards the goal as it can go now. */
+/* Advances a QP that has ended as far towards the goal as is possible now. */
 static int advance(struct qp *qp, enum qp_state goal, bool closed)
 {
 	int delay_ms = NO_TIMER;
@@ -389,7 +401,9 @@ static int advance(struct qp *qp, enum qp_state goal, bool closed)
 	return delay_ms;
 }
 
-/* Has silent sends completed and polled, ever more slowly, for as long as someone waits. */
+/*
+ * While something waits for unsignaled sends, posts a probe and polls the CQ, at growing intervals.
+ */
 static void push_silent_sends(struct qp *qp, unsigned reasons)
 {
 	ibal__post_probe(&qp->sq);
@@ -403,7 +417,10 @@ static void push_silent_sends(struct qp *qp, unsigned reasons)
 		ibal_task_set_timer(&qp->task, qp->reap_delay_ms);
 }
 
-/* Under the control mutex. A failure that comes meanwhile is noted again, and gets its own look. */
+/*
+ * Under the control mutex. A failure that arrives meanwhile is recorded anew, and checked next
+ * time.
+ */
 static void recover(struct qp *qp)
 {
 	static const struct ibv_qp_attr ready = { .qp_state = IBV_QPS_RTS };
@@ -460,7 +477,7 @@ static void run(void *arg, unsigned reasons)
 
 void ibal__qp_disconnect(struct qp *qp)
 {
-	/* A failure that is waiting in a CQ came first. */
+	/* Reap first: a failure that is already in a CQ happened before this disconnect. */
 	if (state_of(qp) < QP_ENDING)
 		reap(qp);
 	if (qp->type != IBV_QPT_RC)
@@ -541,7 +558,10 @@ int ibal__qp_destroy_native(struct qp *qp)
 	was_stopped = qp->looked_at != 0;
 	delay_ms = advance(qp, QP_DESTROYING, true);
 	if (state_of(qp) == QP_DESTROYING && qp->looked_at && !was_stopped) {
-		/* The modify may have been slow, so completions get a turn before the destroy. */
+		/*
+		 * The modify may have been slow, so let the dispatcher deliver completions before
+		 * the destroy.
+		 */
 		ibal_obj_resume(qp);
 		err = ibal_obj_wait(qp, NO_TIMER, "its turn in the dispatcher");
 	} else if (state_of(qp) == QP_DESTROYING) {
@@ -673,7 +693,7 @@ int ibal__qp_init_native(struct qp *qp)
 	return ibal__dev_result(qp->dev, modify_native(qp, &attr, mask), "move the QP to INIT");
 }
 
-/* Under the state lock. A silent tail may be left only where a probe can push it out. */
+/* Under the state lock. A post may end with unsignaled sends only if a probe can follow them. */
 static bool enable_sends(struct qp *qp, bool peer_takes_writes)
 {
 	if (transitions[load_relaxed(&qp->state)] & TO(QP_RTS))
@@ -717,7 +737,10 @@ int ibal__qp_check_fresh(const struct qp *qp)
 			      ibal_obj_name(qp));
 }
 
-/* The state moves before the native does, so that an end meanwhile knows that it could receive. */
+/*
+ * Change our state before the native QP's, so that if the QP ends meanwhile, ended_in shows that it
+ * could receive.
+ */
 static int leave_init(struct qp *qp, enum qp_state to)
 {
 	const int err = ibal__dev_check(qp->dev);
@@ -756,7 +779,7 @@ static int link_native(struct qp *qp, const struct qp_link *link)
 	}
 	name_peer(qp, &link->rtr);
 	err = modify_native(qp, &link->rts, link->rts_mask);
-	/* The native has no way back from RTR. */
+	/* The native QP cannot go back from RTR. */
 	if (err)
 		fail(qp, IBV_WC_GENERAL_ERR);
 	else
@@ -803,7 +826,7 @@ static int modify_for_user(struct qp *qp, const struct ibv_qp_attr *attr, int ma
 	*linked = !err && left_init && (mask & IBV_QP_AV) && (mask & IBV_QP_DEST_QPN);
 	if (*linked)
 		name_peer(qp, attr);
-	/* Nothing is known of a peer that the user has chosen by hand. */
+	/* A peer that the user has set up by hand may not accept writes, so allow no probes. */
 	if (!err && to_rts)
 		lock_and_enable_sends(qp, false);
 	return ibal__dev_result(qp->dev, err, "modify the QP");
@@ -916,8 +939,8 @@ void ibal__qp_connected(struct qp *qp, uint8_t read_depth, const void *data, siz
 	if (!read_depth)
 		ibal__poster_allow_reads(&qp->sq.poster, false);
 	/*
-	 * Every connection manager lets the peer write. And a peer can connect, send and leave
-	 * before we hear of any of it, so a mere end is no bar to the event.
+	 * Every connection manager lets the peer write. A peer can connect, send and disconnect
+	 * before we learn of any of it, so raise the event even if the QP is already ending.
 	 */
 	if (enable_sends(qp, true) || (load_relaxed(&qp->state) == QP_ENDING &&
 				       !qp->was_connected && qp->end.source != QP_END_REPORT)) {

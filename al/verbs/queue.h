@@ -36,7 +36,7 @@ struct window {
 	struct key_use use; /* only its numbers: the last request that named the window */
 };
 
-/* The posting side of a send queue, a receive queue or an SRQ. Under its lock. */
+/* The posting side of a send queue, a receive queue or an SRQ. Guarded by "lock". */
 struct poster {
 	struct biased_lock *lock; /* own_lock, or one that QPs share with their doorbell */
 	void *native;		  /* struct ibv_qp or struct ibv_srq */
@@ -47,14 +47,15 @@ struct poster {
 	 */
 	_Atomic uint32_t plain_opcodes;
 	uint32_t max_message, max_inline, qp_num;
-	void *copies;	   /* for the device, once a chain has been too long for the stack */
-	uint32_t capacity; /* of that, or of the stack */
+	/* room for the device's copies, once a chain has been too long for the stack */
+	void *copies;
+	uint32_t capacity; /* how many requests fit in "copies", or on the stack */
 
 	/* Under selective signaling. */
 	bool selective; /* sends without IBV_SEND_SIGNALED are silent */
 	bool can_probe; /* so a post need not end with a signaled request */
 	uint32_t signal_every;
-	_Atomic uint64_t signaled; /* a completion will come for the request before this one */
+	_Atomic uint64_t signaled; /* the sequence number after the last signaled request */
 
 	struct key_cache keys;
 	struct biased_lock own_lock;
@@ -67,7 +68,7 @@ struct poster {
 	ibal_obj_t handle;
 	uint32_t depth, max_sge, max_read_sge;
 	uint32_t opcodes;	    /* a bit for each that the device has */
-	struct ibv_sge *spare_sges; /* for lists that have lost their empty SGEs */
+	struct ibv_sge *spare_sges; /* for copies of SGE lists without their empty SGEs */
 	_Atomic uint64_t refused_full;
 
 	enum ibv_qp_type type; /* of a send queue's QP */
@@ -86,29 +87,34 @@ struct srq_member {
 	struct shared_queue *shared; /* NULL if the queue has buffers of its own */
 	struct list arrived;	     /* records that have finished */
 	struct list lent;	     /* records whose handler has not returned */
-	uint64_t floor;		     /* it holds no buffer that was posted before this one */
+	uint64_t floor;		     /* the QP has no buffer with a lower sequence number */
 	struct heap_node by_floor;
-	bool sealed; /* the QP has told of its end, so buffers go to the SRQ's on_reclaim */
+	bool sealed; /* the QP has reported its end, so buffers go to the SRQ's on_reclaim */
 };
 
-/* The first three are called under the CQ's lock, and only take note. */
+/* The first three are called under the CQ's lock, and may only record the news. */
 struct queue_ops {
 	/* A request has failed, or completions have been lost. */
 	void (*failed)(struct queue *queue, enum ibv_wc_status status);
-	/* Someone waits for silent sends: see ibal__post_probe() and ibal__cq_needs_reaping(). */
+	/*
+	 * Something waits for unsignaled sends: see ibal__post_probe() and
+	 * ibal__cq_needs_reaping().
+	 */
 	void (*stalled)(struct queue *queue);
-	/* The queue has results, and is paused. */
+	/* The queue has completions, but is paused. */
 	void (*kept_back)(struct queue *queue);
-	/* One turn, as one of the CQ's handlers, for each ibal__cq_announce(). The object is
-	 * pinned. */
+	/*
+	 * Called once after each ibal__cq_announce(), as one of the CQ's handlers. The object is
+	 * pinned.
+	 */
 	void (*deliver_event)(struct queue *queue);
 };
 
 struct queue {
 	/* Under the CQ's lock. */
-	struct list ready;   /* it is on the list while it has results, and is not paused */
+	struct list ready;   /* on the CQ's ready list while it has completions and is not paused */
 	struct heap waiters; /* for values of ring.retired */
-	bool paused;	     /* results wait in the queue */
+	bool paused;	     /* completions stay in the queue */
 	bool simple;	     /* it is not paused, and has no SRQ and no silent sends */
 	ibal_obj_t handle;
 	const struct slot *slot; /* the handle's */
@@ -122,7 +128,7 @@ struct queue {
 	const void *borrower; /* IBAL_CQ_POLL: the thread whose on_notify has polled it */
 	struct poster poster;
 	struct srq_member member;
-	bool has_room;		  /* in the CQ */
+	bool has_room;		  /* it has reserved entries in the CQ */
 	bool closed;		  /* see ibal__cq_close_queue() */
 	uint32_t probe_slots;	  /* that the device's queue has beyond the depth */
 	_Atomic uint64_t awaited; /* the highest number that anyone has waited for */
@@ -130,10 +136,10 @@ struct queue {
 	struct waiter returned;	  /* for the end of the QP */
 	struct hash_node by_qp_num;
 	struct list eventful;	     /* under the CQ's event lock */
-	struct queue *next_borrowed; /* by its borrower */
+	struct queue *next_borrowed; /* in that thread's list */
 };
 
-/* Whether its results can go to a handler where they lie. Under the CQ's lock. */
+/* Whether a handler can read its completions in place. Under the CQ's lock. */
 static ALWAYS_INLINE bool queue_is_plain(const struct queue *queue)
 {
 	return likely(queue->simple) && likely(!load_relaxed(&queue->poster.traced));

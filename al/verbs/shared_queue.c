@@ -1,5 +1,5 @@
 /*
- * A record goes round these lists:
+ * A record moves through these lists:
  *
  *	free -> stash -> posted -> a QP's arrived -> that QP's lent -> free
  *	                   |  \-> doubtful    |
@@ -30,7 +30,7 @@ int ibal__shared_init(struct shared_queue *shared, struct ibal_task *task)
 	list_init(&shared->reclaiming);
 	list_init(&shared->doubtful);
 	shared->replaces_doubtful = true;
-	/* Numbers start apart, so that one SRQ's wr_id means nothing to another. */
+	/* Each SRQ starts at a different number, so that one's wr_id matches nothing in another. */
 	shared->published = shared->next_seq = hash_mix(ibal_obj_handle(object)) + 1;
 	ibal__biased_lock_init(&shared->lock, object, false);
 	ibal__free_list_init(&shared->records, shared->poster.max_sge);
@@ -58,7 +58,10 @@ static ALWAYS_INLINE void free_records(struct shared_queue *shared, struct list 
 bool ibal__shared_await_key(struct key_use *use, struct waiter *waiter)
 {
 	struct shared_queue *shared = container_of(use->cache, struct shared_queue, poster.keys);
-	/* Before "last", or a later buffer that is back could pass for an earlier one. */
+	/*
+	 * Read this before "last", or a later buffer's return could be mistaken for an earlier
+	 * one's.
+	 */
 	const uint64_t returned = load_acquire(&use->returned);
 	uint64_t named;
 	lock_hold hold;
@@ -111,7 +114,10 @@ int ibal__shared_restock(struct shared_queue *shared)
 	lock_hold hold = biased_lock(&shared->lock);
 	int err = 0;
 
-	/* Several handlers at once, or buffers in doubt, can need more than the first records. */
+	/*
+	 * Concurrent handlers, or buffers in doubt, can need more records than were allocated at
+	 * first.
+	 */
 	if (unlikely(list_empty(&shared->records.free)))
 		err = ibal__free_list_grow(&shared->records, BATCH);
 	list_splice(&shared->stash, &shared->records.free);
@@ -197,7 +203,7 @@ int ibal__shared_complete(struct queue *queue, const struct ibv_wc *wc)
 {
 	struct srq_member *member = &queue->member;
 	struct shared_queue *shared = member->shared;
-	/* Any thread may reap, and one that only tears down has no use for the bias. */
+	/* Do not seek the bias: any thread may reap, even one that is only doing a teardown. */
 	lock_hold hold = biased_lock_as(&shared->lock, false);
 	struct shared_record *record = free_list_find(&shared->records, wc->wr_id);
 
@@ -305,7 +311,7 @@ void ibal__shared_leave(struct queue *queue, bool could_receive)
 	biased_unlock(hold);
 }
 
-/* A completion raises a floor without touching the heap, whose keys are put right here. */
+/* A completion raises a QP's floor without updating the heap, so stale keys are corrected here. */
 static uint64_t lowest_floor(struct shared_queue *shared)
 {
 	while (shared->members.top) {
@@ -335,9 +341,10 @@ static void flush_below(struct shared_queue *shared, struct list *records, uint6
 }
 
 /*
- * rxe drops the buffer that a QP was filling when it failed. It hands buffers out in order, so one
- * that a later one has overtaken has left the SRQ, and is in doubt. A QP fills its buffers in order
- * too, so it holds none below its floor. A buffer below every floor is therefore with no live QP.
+ * rxe drops the buffer that a QP was filling when it failed. It hands buffers out in order, so once
+ * a later buffer has completed, an earlier one has left the SRQ. It is then "in doubt": either
+ * lost, or being filled by another QP. A QP also fills its buffers in order, so it has none below
+ * its floor. A buffer below every QP's floor is therefore lost.
  */
 void ibal__shared_find_lost(struct shared_queue *shared)
 {

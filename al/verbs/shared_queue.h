@@ -1,4 +1,4 @@
-/* An SRQ's buffers, from their post until they are back with the user. */
+/* Tracks an SRQ's buffers, from their post until they are returned to the user. */
 #ifndef AL_VERBS_SHARED_QUEUE_H
 #define AL_VERBS_SHARED_QUEUE_H
 
@@ -21,7 +21,7 @@ struct shared_queue {
 	uint64_t published;	/* next_seq, as of the last post that is in the lists */
 	_Atomic uint32_t outstanding;
 	uint32_t wanted; /* the room that a refused post needs, or 0 */
-	bool writable;	 /* that event is due */
+	bool writable;	 /* IBAL_EVENT_WRITABLE is due */
 
 	/* For a device that can lose a buffer with a QP: see ibal__shared_find_lost(). */
 	struct heap members;
@@ -32,7 +32,8 @@ struct shared_queue {
 	uint64_t doubted;	       /* buffers below this one may be lost; 0: none */
 	bool search_is_due;
 
-	struct ibal_task *task; /* deferred for orphans and for room; its timer is for the search */
+	/* deferred for orphans and for room; its timer runs ibal__shared_find_lost() */
+	struct ibal_task *task;
 };
 
 /* How many more buffers may be posted. Any thread may ask. */
@@ -67,7 +68,10 @@ bool ibal__shared_await_room(struct shared_queue *shared, uint32_t count);
 
 /* For a QP's receive queue. */
 
-/* A QP joins before it can receive, and leaves, with what it has not delivered, once it is gone. */
+/*
+ * A QP joins before it can receive, and leaves once it is destroyed. Its undelivered buffers then
+ * go to on_reclaim.
+ */
 void ibal__shared_join(struct queue *queue);
 void ibal__shared_leave(struct queue *queue, bool could_receive);
 /* Under the CQ's lock, these three do as ring_complete(), ibal__ring_void() and a retirement. */
@@ -79,13 +83,13 @@ int ibal__shared_take(struct queue *queue, struct ibv_wc *wc, uint64_t *addrs, i
 
 /* For the SRQ's task and teardown. */
 
-/* Flushes the buffers that a destroyed QP provably took with it, and counts those in doubt. */
+/* Flushes the buffers that were provably lost with a destroyed QP, and counts those in doubt. */
 void ibal__shared_find_lost(struct shared_queue *shared);
 /* Flushes every buffer that is still posted, once the native SRQ has gone. */
 void ibal__shared_flush_all(struct shared_queue *shared);
 /* Passes a batch of orphans to on_reclaim, which may be NULL. Returns whether there were any. */
 bool ibal__shared_reclaim(struct shared_queue *shared, ibal_reclaim_fn *on_reclaim, void *context);
-/* Whether IBAL_EVENT_WRITABLE is due. It is not, afterwards. */
+/* Returns whether IBAL_EVENT_WRITABLE is due, and clears that. */
 bool ibal__shared_take_writable(struct shared_queue *shared);
 
 #endif

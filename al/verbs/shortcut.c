@@ -17,7 +17,10 @@ bool ibal__shortcut_find(const struct call *call, struct pass pass, struct pin_m
 	*memo = (struct pin_memo){ hold ? pass.handle : ~pass.handle, slot, part, hold };
 	if (likely(hold))
 		return true;
-	/* The general way looks for a second thread before it waits for the first. */
+	/*
+	 * Leave a contended single_threaded lock to the slow path, which reports the second thread
+	 * before it waits.
+	 */
 	if (unlikely(!lock) || (SANITIZING && lock->eager)) {
 		pass_end(pass, call->entry, slot);
 		return false;

@@ -1,11 +1,11 @@
 /*
- * The way into a call of the data path: the pin, and then the call's lock.
+ * The fast entry into a data-path call: pins the object, and takes the call's lock.
  *
- * From a handle to a held lock is a chain of five dependent loads, and a driver's doorbell fence
- * keeps the processor from starting on it early. So a thread remembers where each of its recent
- * handles led, if it has the bias. No handle is issued twice, so the memo needs no invalidation: it
- * is right for as long as the pin holds and the thread is the lock's owner, and both are checked
- * each time.
+ * Getting from a handle to its lock takes five dependent loads, and a driver's doorbell fence keeps
+ * the processor from starting them early. So a thread caches the result for each recent handle
+ * whose lock is biased to it, in a "memo". No handle is issued twice, so a memo needs no
+ * invalidation: it is correct as long as the pin succeeds and the thread still has the bias, and
+ * both are checked on every use.
  */
 #ifndef AL_VERBS_SHORTCUT_H
 #define AL_VERBS_SHORTCUT_H
@@ -16,7 +16,7 @@
 struct call {
 	const struct ibal_class *cls;
 	size_t offset; /* in the object's state, of the part that the call works on */
-	/* The part's lock; or NULL if the call is not for this object, once and for all. */
+	/* The part's lock; or NULL if the call can never apply to this object. */
 	struct biased_lock *(*lock_of)(void *part);
 	enum pass_entry entry;
 	unsigned first_memo, memo_count;
@@ -30,7 +30,7 @@ struct call {
 
 _Static_assert(PIN_MEMOS == 60, "the ranges above are to fill the thread's memos");
 
-/* shortcut_enter() for a thread that has no memo of the handle. It fills in that one. */
+/* shortcut_enter() for a thread that has no memo of the handle. It fills in this memo. */
 bool ibal__shortcut_find(const struct call *call, struct pass pass, struct pin_memo *memo);
 
 static ALWAYS_INLINE bool shortcut_recall(const struct call *call, struct pass pass,
@@ -45,9 +45,9 @@ static ALWAYS_INLINE bool shortcut_recall(const struct call *call, struct pass p
 }
 
 /*
- * Pins the object and takes the lock. The result has the slot, the part and the hold, until the
- * next such call. End with biased_unlock() and pass_end(). After NULL the thread holds nothing and
- * has set no error, and the caller must go the general way.
+ * Pins the object and takes the lock. The memo that it returns is valid until the next such call.
+ * End with biased_unlock() and pass_end(). If it returns NULL, the thread has no pin or lock, no
+ * error is set, and the caller must take the slow path.
  */
 static ALWAYS_INLINE const struct pin_memo *shortcut_enter(const struct call *call,
 							   struct pass pass)
@@ -55,7 +55,7 @@ static ALWAYS_INLINE const struct pin_memo *shortcut_enter(const struct call *ca
 	struct pin_memo *memo =
 		&pass.record->memos[call->first_memo + pass.handle % call->memo_count];
 
-	/* Or the compiler works the address out again for each field. */
+	/* Keeps the compiler from recomputing the address for each field. */
 	__asm__("" : "+r"(memo));
 	if (call->entry != PASS_FOR_LEAF && unlikely(!pass_is_free(pass, call->entry)))
 		return NULL;

@@ -1,11 +1,11 @@
 /*
- * New kinds of object. A class gives an object private state and hooks into its teardown; tasks
- * give it deferred calls, timers and watched descriptors that die with it. Every object of the
- * library is built this way.
+ * Defining new kinds of object. A class gives an object private state and hooks into its teardown.
+ * Tasks give it deferred calls, timers and watched descriptors, which stop when it is destroyed.
+ * Every object of the library is built this way.
  *
- * Calls that take a "state" trust it: use them only while the object cannot have been freed, that
- * is, before the commit, under a pin or a reference, in its hooks and tasks, or on behalf of an
- * object that depends on it.
+ * Calls that take a "state" pointer do not validate it. Use them only while the object cannot have
+ * been freed: before the commit, under a pin or a reference, in its hooks and tasks, or on behalf
+ * of an object that depends on it.
  */
 #ifndef IBAL_CLASS_H
 #define IBAL_CLASS_H
@@ -25,12 +25,12 @@ struct ibal_dumper;
 struct ibal_class {
 	const char *name; /* "qp": shown in dumps, logs and errors */
 	size_t size;	  /* of the state, which starts zeroed */
-	/* Once, when pins and tasks have ended, just before on_closing. */
+	/* Called once, after the last pin and task have ended, just before on_closing. */
 	void (*closing)(void *state);
 	/*
-	 * When no reference remains, and nothing that was made from the object. It returns 0 when
-	 * done, or ibal_obj_wait() to be called again. Any other error is logged with
-	 * ibal_last_error(), and the hook is retried at growing intervals. It must not block.
+	 * Called when no reference remains, and no object that was made from this one. Return 0
+	 * when done, or the result of ibal_obj_wait() to be called again. Any other error is logged
+	 * with ibal_last_error(), and the hook is retried at growing intervals. It must not block.
 	 */
 	int (*teardown)(void *state);
 	/* The last hook, just before on_destroyed: free what dump reads. */
@@ -42,9 +42,9 @@ struct ibal_class {
 #define IBAL_MAX_PARENTS 8
 
 /*
- * Allocates an object that depends on each of the parents (at least one; repeats count once) and
- * on attr->owner, and keeps them whole. Nobody can pin it until ibal_obj_commit(), but it can
- * already be a parent. End with exactly one commit or abort.
+ * Allocates an object that depends on each of the parents (at least one; repeats count once) and on
+ * attr->owner, and keeps them valid. Nobody can pin it until ibal_obj_commit(), but it can already
+ * be a parent. End with exactly one commit or abort.
  */
 IBAL_MUST_CHECK int ibal_obj_new(const struct ibal_class *cls, const ibal_obj_t *parents,
 				 unsigned count, const struct ibal_obj_attr *attr, void **state);
@@ -56,29 +56,35 @@ IBAL_MUST_CHECK int ibal_obj_new(const struct ibal_class *cls, const ibal_obj_t 
 IBAL_MUST_CHECK int ibal_obj_commit(void *state, ibal_obj_t *obj);
 
 /*
- * Drops an object that was never committed. Its hooks run, at once if nothing has to be waited
- * for, and on_closing and on_destroyed do not. ibal_last_error() is kept.
+ * Destroys an object that was never committed. Its class's hooks run, at once if there is nothing
+ * to wait for, but on_closing and on_destroyed do not. ibal_last_error() is preserved.
  */
 void ibal_obj_abort(void *state);
 
 /*
- * For a creating call that fails: destroys a part that it has made, such as a QP. Unlike
- * ibal_destroy(), it runs the part's hooks and callbacks at once, unless something has to be waited
- * for, so discard dependents first. It ignores 0 and stale handles, and keeps ibal_last_error().
+ * For a creating call that fails: destroys an object that it has already created, such as a QP.
+ * Unlike ibal_destroy(), it runs that object's hooks and callbacks at once if there is nothing to
+ * wait for, so discard dependents first. It ignores 0 and stale handles, and preserves
+ * ibal_last_error().
  */
 void ibal_obj_discard(ibal_obj_t obj);
 
 ibal_obj_t ibal_obj_handle(const void *state);
 void *ibal_obj_context(const void *state);
-/* For errors: qp "uplink", or qp 0x100000007. It lasts for four more such calls on the thread. */
+/*
+ * A name for messages: qp "uplink", or qp 0x100000007. The string stays valid during this thread's
+ * next four calls of this function.
+ */
 const char *ibal_obj_name(const void *state);
 
-/* ibal_pin(), for one class only (else -EBADF), giving the state. End it with ibal_unpin(). */
+/*
+ * Like ibal_pin(), but checks the class (else -EBADF) and gives the state. End with ibal_unpin().
+ */
 IBAL_MUST_CHECK int ibal_pin_as(ibal_obj_t obj, const struct ibal_class *cls, void **state);
 
 /*
- * ibal_tryget(), for one class only, giving the state. It also succeeds on a closing object that
- * a reference, or a pin of this thread, still keeps whole. End it with ibal_put().
+ * Like ibal_tryget(), but checks the class and gives the state. It also succeeds on a closing
+ * object that still has a reference, or that this thread has pinned. End with ibal_put().
  */
 IBAL_MUST_CHECK int ibal_hold_as(ibal_obj_t obj, const struct ibal_class *cls, void **state);
 
@@ -98,11 +104,12 @@ IBAL_MUST_CHECK int ibal_obj_list(ibal_obj_t parent, const struct ibal_class *cl
 				  int room);
 
 /*
- * For a teardown hook to return: it is called again after ibal_obj_resume(), or after delay_ms
- * unless that is negative. what is a string that lasts, and completes "waits for ..." in dumps.
+ * A teardown hook returns this to be called again: after ibal_obj_resume(), or after delay_ms
+ * unless that is negative. "what" completes "waits for ..." in dumps. It is not copied, so it must
+ * stay valid.
  */
 int ibal_obj_wait(void *state, int delay_ms, const char *what);
-/* Has the teardown hook called again soon, even if it is running now. Harmless at other times. */
+/* Makes the teardown hook run again soon, even if it is running now. Harmless at other times. */
 void ibal_obj_resume(void *state);
 
 /* Why a task runs. Several reasons can come in one call. */
@@ -121,10 +128,10 @@ enum ibal_task_flag {
 typedef void ibal_task_fn(void *arg, unsigned reasons);
 
 /*
- * A function that the dispatcher calls for an object, never overlapping itself. It runs only
- * between the commit and the destroy, with the object pinned. Its memory must last until the
- * object's teardown hook. The calls below trust the task as others trust a state, and do nothing
- * once it has stopped. They never call back, so they are safe under your locks.
+ * A function that the dispatcher calls for an object, never on two threads at once. It runs only
+ * between the commit and the destroy, with the object pinned. The struct must stay valid until the
+ * object's teardown hook. The calls below do not validate the task, and do nothing once it has
+ * stopped. They never call back, so they are safe under your locks.
  */
 struct ibal_task {
 	uint64_t opaque[16];
@@ -146,7 +153,7 @@ int ibal_task_watch(struct ibal_task *task, int fd, unsigned reasons);
 /* Sets ibal_last_error(), which may be among the arguments, and returns err. */
 int ibal_set_error(int err, const char *format, ...) IBAL_PRINTF(2, 3);
 
-/* Calls on_log with a line that starts with the object's name. Hold no lock. */
+/* Calls on_log with a line that starts with the object's name. Do not call it under a lock. */
 void ibal_log(const void *state, enum ibal_log_level level, const char *format, ...)
 	IBAL_PRINTF(3, 4);
 bool ibal_log_enabled(const void *state, enum ibal_log_level level);

@@ -19,7 +19,7 @@ typedef struct { ibal_obj_t obj; } ibal_listener_t;
 typedef struct { ibal_obj_t obj; } ibal_connreq_t;
 /* clang-format on */
 
-/* Private data of this length passes on every device, in every message. */
+/* Every device can carry this much private data, in a connect, an accept or a reject. */
 #define IBAL_PORTABLE_PRIVATE_DATA 56
 /* No device carries more. */
 #define IBAL_MAX_PRIVATE_DATA 512
@@ -27,7 +27,7 @@ typedef struct { ibal_obj_t obj; } ibal_connreq_t;
 struct ibal_conn_attr {
 	const void *private_data;      /* copied */
 	size_t private_data_len;       /* past the device's limit: -EMSGSIZE */
-	const struct sockaddr *source; /* for a connect; NULL: the route's choice */
+	const struct sockaddr *source; /* for a connect; NULL: chosen by the route */
 	int timeout_ms; /* for the whole handshake, routes included; 0: 20 s; negative: no limit */
 };
 
@@ -43,14 +43,14 @@ IBAL_MUST_CHECK int ibal_dev_find(const struct sockaddr *address, struct ibal_de
 
 struct ibal_peer {
 	struct sockaddr_storage address, local;
-	ibal_dev_t dev; /* the listening instance's device that the request came by */
+	ibal_dev_t dev; /* the listening instance's device on which the request arrived */
 	uint8_t port;
-	const void *private_data; /* lasts for the callback, and may be padded */
+	const void *private_data; /* valid only during the callback; the transport may pad it */
 	size_t private_data_len;
 	/*
-	 * The reads that the peer will serve at once, and that it will issue, within the device's
-	 * limits. As in rdma_cm, each is named for the field of the accepting QP's path that it
-	 * suits.
+	 * How many RDMA reads the peer will serve at once, and how many it will issue, capped at
+	 * the device's limits. As in rdma_cm, each has the name of the field of the accepting QP's
+	 * path that should be set to it.
 	 */
 	uint8_t initiator_depth, responder_resources;
 };
@@ -58,11 +58,12 @@ struct ibal_peer {
 struct ibal_listener_attr {
 	struct ibal_obj_attr obj;
 	const struct sockaddr *address; /* required; it may be a wildcard, and its port 0 */
-	int backlog;			/* unanswered requests before the rest must wait; 0: 128 */
+	/* the most unanswered requests; further ones wait. 0: 128 */
+	int backlog;
 	/*
-	 * Required. The request stays valid afterwards, for any thread and any instance, until it
-	 * is answered, is destroyed (alone or with the listener) or times out. The last two reject
-	 * it. One listener's calls never overlap.
+	 * Required. The request stays valid after the callback, for any thread and any instance,
+	 * until it is answered, is destroyed (alone or with the listener) or times out. The last
+	 * two reject it. One listener's calls never overlap.
 	 */
 	void (*on_request)(ibal_connreq_t request, const struct ibal_peer *peer, void *context);
 	int timeout_ms;		 /* for answering a request; 0: 10 s; negative: no limit */
@@ -77,8 +78,8 @@ IBAL_MUST_CHECK int ibal_listener_get_addr(ibal_listener_t listener,
 					   struct sockaddr_storage *address);
 
 /*
- * What on_request was told. Up to room bytes of the private data are copied to buffer, which
- * peer->private_data then names; peer->private_data_len is the number copied.
+ * Gets the ibal_peer that on_request was given. Up to room bytes of the private data are copied to
+ * buffer. peer->private_data then points to it, and peer->private_data_len is the number copied.
  */
 IBAL_MUST_CHECK int ibal_connreq_get_peer(ibal_connreq_t request, struct ibal_peer *peer,
 					  void *buffer, size_t room);
@@ -97,20 +98,23 @@ IBAL_MUST_CHECK int ibal_connreq_accept(ibal_connreq_t request, ibal_pd_t pd,
 					ibal_prepare_fn *prepare,
 					const struct ibal_conn_attr *attr);
 
-/* Answers a request, which destroys it. The peer's QP ends with -ECONNREFUSED. */
+/* Rejects the request and destroys it. The peer's QP ends with -ECONNREFUSED. */
 int ibal_connreq_reject(ibal_connreq_t request, const struct ibal_conn_attr *attr);
 
 /* ---- Connections ---- */
 
 /*
- * Each needs a QP that has never been connected, linked or modified (else -EISCONN, or -ENOTCONN
- * if it has ended). After 0, the QP gets IBAL_EVENT_CONNECTED if the handshake succeeds, and in
- * any case one IBAL_EVENT_DISCONNECTED when it ends. After an error, the QP and the request are
- * as they were. Post receives first: the peer may send at once.
+ * Connect and accept need a QP that has never been connected, linked or modified (else -EISCONN, or
+ * -ENOTCONN if it has ended). If the call returns 0, the QP gets IBAL_EVENT_CONNECTED if the
+ * handshake succeeds, and in any case one IBAL_EVENT_DISCONNECTED when it ends. If the call fails,
+ * the QP and the request are unchanged. Post receives first: the peer may send at once.
  */
 IBAL_MUST_CHECK int ibal_qp_connect(ibal_qp_t qp, const struct sockaddr *peer,
 				    const struct ibal_conn_attr *attr);
-/* The QP may be of any instance, on any opening of the request's device (else -EXDEV). */
+/*
+ * The QP may be in any instance, but must be on the same adapter and port as the request (else
+ * -EXDEV).
+ */
 IBAL_MUST_CHECK int ibal_qp_accept(ibal_qp_t qp, ibal_connreq_t request,
 				   const struct ibal_conn_attr *attr);
 

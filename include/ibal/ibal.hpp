@@ -1,6 +1,6 @@
 /*
- * All of the C API, and for C++17 three classes that end what it begins: an owner destroys, a pin
- * unpins and a ref puts. None of them allocates or throws.
+ * The whole C API, and three RAII classes for C++17: an owner destroys its object, a pin unpins,
+ * and a ref puts its reference. None of them allocates or throws.
  */
 #ifndef IBAL_IBAL_HPP
 #define IBAL_IBAL_HPP
@@ -56,7 +56,10 @@ public:
 		return obj() != 0;
 	}
 
-	/* Destroys the object that it has, and gives a creating call the place for the next. */
+	/*
+	 * Destroys the current object, and returns the address for a creating call to store a new
+	 * one.
+	 */
 	Handle *out() noexcept
 	{
 		reset();
@@ -76,7 +79,7 @@ public:
 		if (!obj_of(old))
 			return;
 		if constexpr (std::is_same_v<Handle, ibal_t>) {
-			/* The close is refused in a callback or under a pin. */
+			/* ibal_close() fails in a callback or under a pin; then just destroy. */
 			if (ibal_close(old, -1) == 0)
 				return;
 		}
@@ -177,7 +180,10 @@ public:
 
 	void reset() noexcept
 	{
-		/* The put comes last: this ref may lie in the context, which can then be freed. */
+		/*
+		 * Put last: this ref may be a member of the context, which can be freed after the
+		 * put.
+		 */
 		const ibal_obj_t held = std::exchange(obj_, 0);
 
 		context_ = nullptr;

@@ -1,12 +1,12 @@
 /*
- * Receive pools. A pool owns registered buffers and keeps one QP or SRQ stocked with them. Show it
- * every receive that comes back: from on_completion or a poll with ibal_pool_take(), and from
- * on_reclaim, if the queue has one, with ibal_pool_reclaim(). Include this header outside
- * extern "C".
+ * Receive pools. A pool owns registered buffers, and keeps them posted to one QP or SRQ. Pass it
+ * every receive completion: from on_completion or a poll with ibal_pool_take(), and from
+ * on_reclaim, if the queue has one, with ibal_pool_reclaim(). Include this header outside extern
+ * "C".
  *
- * A pool is made from a PD and outlives its queue. Once destroyed, it waits for the buffers that
- * you hold and, as an MR does, for those that are posted. Make it the queue's owner to destroy both
- * at once.
+ * A pool is made from a PD and outlives its queue. Its teardown waits for the buffers that you have
+ * taken and, like an MR's, for those that are posted. Make it the queue's owner to destroy both at
+ * once.
  */
 #ifndef IBAL_POOL_H
 #define IBAL_POOL_H
@@ -28,13 +28,20 @@ struct ibal_pool_attr {
 	struct ibal_obj_attr obj; /* on_closing: release the buffers that you hold */
 	uint32_t buffer_size;	  /* 0: 4,096 */
 	uint32_t buffers;	  /* the queue's depth, plus as many as you may hold; 0: 256 */
-	uint32_t batch; /* refill when the queue has this much room; 0: a quarter, at most 16 */
-	/* From the dispatcher, after the queue was left empty, or with fewer than min_posted. */
+	/* refill when the queue has this much room; 0: a quarter of its depth, at most 16 */
+	uint32_t batch;
+	/*
+	 * Called by the dispatcher after the queue was left empty, or with fewer than min_posted.
+	 */
 	void (*on_dry)(ibal_pool_t pool, void *context);
-	uint32_t min_posted;  /* receives that stay posted while you hold no more than the rest */
+	/* this many receives stay posted, if you hold at most buffers - min_posted */
+	uint32_t min_posted;
 	uint32_t header_size; /* of a separate header, which gets the first bytes of each message */
-	uint32_t alignment;   /* of each buffer's data: a power of two; less than 64 is 64 */
-	/* Yours, until on_destroyed; NULL: the pool's own. With it, 0 buffers is as many as fit. */
+	uint32_t alignment;   /* of each buffer's data: a power of two, raised to at least 64 */
+	/*
+	 * Optional memory of your own, which must stay valid until on_destroyed. With it, buffers =
+	 * 0 means as many as fit. NULL: the pool allocates.
+	 */
 	void *memory;
 	size_t memory_size;
 };
@@ -43,9 +50,9 @@ IBAL_MUST_CHECK int ibal_pool_create(ibal_pd_t pd, const struct ibal_pool_attr *
 				     ibal_pool_t *pool);
 
 /*
- * Fills a queue of the pool's PD, and keeps it stocked until it ends. Post no receives of your own
- * to it. -EBUSY: the queue has receives, or the pool's last queue has not ended or has not given
- * all of them back.
+ * Fills a queue of the pool's PD, and keeps refilling it until it ends. Post no receives of your
+ * own to it. -EBUSY: the queue has receives, or the pool's previous queue has not ended or has not
+ * returned all of its buffers.
  */
 IBAL_MUST_CHECK int ibal_pool_attach_qp(ibal_pool_t pool, ibal_qp_t qp);
 IBAL_MUST_CHECK int ibal_pool_attach_srq(ibal_pool_t pool, ibal_srq_t srq);
@@ -59,7 +66,7 @@ struct ibal_buffer {
 };
 
 /*
- * Gives you the buffer of a receive completion, and restocks the queue from the free ones. -EIO:
+ * Gives you the buffer of a receive completion, and refills the queue from the free buffers. -EIO:
  * the receive failed, and the pool has kept its buffer. -ENOENT: it is not a receive that the pool
  * is waiting for.
  */
@@ -72,7 +79,9 @@ IBAL_MUST_CHECK int ibal_pool_take(ibal_pool_t pool, const struct ibv_wc *wc,
  */
 int ibal_pool_release(ibal_pool_t pool, uint64_t id);
 
-/* Takes and releases the pool's receives among these entries, and returns how many there were. */
+/*
+ * Takes and releases the pool's receives among these completions, and returns how many there were.
+ */
 int ibal_pool_reclaim(ibal_pool_t pool, const struct ibv_wc *wc, int count);
 
 struct ibal_pool_info {
@@ -85,7 +94,7 @@ struct ibal_pool_info {
 IBAL_MUST_CHECK int ibal_pool_get_info(ibal_pool_t pool, struct ibal_pool_info *info);
 
 struct ibal_pool_counters {
-	uint64_t posted;  /* buffers that queues have accepted: each is credit for a message */
+	uint64_t posted;  /* buffers that queues have accepted; each can receive one message */
 	uint64_t refills; /* posts that carried them */
 	uint64_t refused; /* posts that a working queue refused; the pool tries again by itself */
 	uint64_t taken;	  /* buffers given to you */

@@ -1,9 +1,10 @@
 /*
- * Making the soft device misbehave, to test a program's error paths.
+ * Fault injection on the soft device, to test a program's error paths.
  *
- * Quirks are lasting habits of real devices. Words after the device's name choose them, so an
- * unchanged program meets them through IBAL_DEVICE: "soft:siw", "soft:doubled,no-resize,seed=7",
- * "soft:rxe,-async-flush". Faults are single mishaps, and the calls below cause them.
+ * A quirk is a permanent behaviour of some real device. Words after the device's name select
+ * quirks, so an unchanged program can get them through IBAL_DEVICE: "soft:siw",
+ * "soft:doubled,no-resize,seed=7", "soft:rxe,-async-flush". A fault is a single failure, which the
+ * calls below inject.
  *
  * The same seed and the same calls in the same order give the same misbehaviour. A handle of any
  * other device gives -EOPNOTSUPP. Include this header outside extern "C".
@@ -74,22 +75,22 @@ struct ibal_soft_info {
 };
 IBAL_MUST_CHECK int ibal_soft_get_info(ibal_dev_t dev, struct ibal_soft_info *info);
 
-/* What the library asks of a device. */
+/* The kinds of call that the library makes to a device. */
 enum ibal_soft_call {
 	IBAL_SOFT_CREATE,    /* of a PD, CQ, SRQ, QP, AH or membership */
 	IBAL_SOFT_REGISTER,  /* of an MR */
 	IBAL_SOFT_MODIFY,    /* of a QP: creating one makes one such call, and linking two */
 	IBAL_SOFT_POST_SEND, /* each request counts, so a chain can be refused midway */
 	IBAL_SOFT_POST_RECV, /* likewise, to a QP or an SRQ */
-	IBAL_SOFT_POLL,	     /* a poll that finds entries; they are lost */
+	IBAL_SOFT_POLL,	     /* a poll that finds completions; they are lost */
 	IBAL_SOFT_DESTROY,   /* of any of those or an MR, which then keeps working */
 };
 
 #define IBAL_SOFT_FOREVER UINT32_MAX
 
 /*
- * Makes the nth such call from now (1: the next) fail with error, a -errno, and those after it
- * until times have failed. It replaces the last plan for that call, so times = 0 cancels.
+ * Makes "times" consecutive calls of that kind fail with error, a -errno, starting with the nth
+ * from now (1: the next). It replaces any earlier setting for that kind, so times = 0 cancels.
  */
 int ibal_soft_fail(ibal_dev_t dev, enum ibal_soft_call call, uint32_t nth, uint32_t times,
 		   int error);
@@ -105,9 +106,9 @@ int ibal_soft_fail_randomly(ibal_dev_t dev, uint32_t one_in);
 int ibal_soft_fail_send(ibal_qp_t qp, uint32_t nth, enum ibv_wc_status status);
 int ibal_soft_fail_recv(ibal_qp_t qp, uint32_t nth, enum ibv_wc_status status);
 
-/* Work goes on, but the CQ's new entries stay out of sight until they are released. */
+/* The device keeps working, but polls do not see new completions until the CQ is released. */
 int ibal_soft_hold_cq(ibal_cq_t cq);
-/* Ends the hold, and returns how many entries it had kept back. */
+/* Makes the hidden completions visible, and returns how many there were. */
 int ibal_soft_release_cq(ibal_cq_t cq);
 
 /*

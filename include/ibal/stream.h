@@ -1,8 +1,9 @@
 /*
  * An asynchronous byte stream over one reliable connection, on any device. It is an object of
- * <ibal/obj.h>. ibal_destroy() reclaims unfinished operations, sends what completed writes have
- * left, and then ends the stream in order. Destroying its PD, device or instance cuts that short,
- * so wait for the stream first. Include this header outside extern "C".
+ * <ibal/obj.h>. ibal_destroy() passes unfinished operations to on_reclaim, sends the remaining data
+ * of completed writes, and then closes the connection gracefully. Destroying the stream's PD,
+ * device or instance cuts that short, so wait for the stream first. Include this header outside
+ * extern "C".
  */
 #ifndef IBAL_STREAM_H
 #define IBAL_STREAM_H
@@ -36,21 +37,24 @@ struct ibal_io {
 struct ibal_stream_attr {
 	struct ibal_obj_attr obj;
 	struct ibal_conn_attr conn;
-	/* Reads come back in order, and so do writes, except that a cancelled one may overtake. */
+	/* Reads complete in order, and so do writes, except that a cancelled one may overtake. */
 	void (*on_io)(ibal_stream_t stream, const struct ibal_io *io, void *context);
-	/* Operations of a closing stream. One that had finished keeps its result. */
+	/* Returns the operations of a closing stream. One that had finished keeps its result. */
 	void (*on_reclaim)(const struct ibal_io *io, void *context);
 	/*
-	 * IBAL_EVENT_CONNECTED, and IBAL_EVENT_DISCONNECTED once the operations are back. Beyond a
-	 * QP's causes there are -EPROTO, -EPROTONOSUPPORT (another version) and -ECONNABORTED. With
-	 * any but 0, ibal_last_error() says why.
+	 * Gets IBAL_EVENT_CONNECTED, and IBAL_EVENT_DISCONNECTED once all operations have been
+	 * returned. Besides a QP's statuses there are -EPROTO, -EPROTONOSUPPORT (the peer has
+	 * another version) and -ECONNABORTED. If the status is not 0, ibal_last_error() says why.
 	 */
 	ibal_event_fn *on_event;
-	/* Unread bytes that stop a writer: a power of two; 0: 256 KiB. The smaller one wins. */
+	/*
+	 * How many unread bytes block the writer: a power of two; 0: 256 KiB. The stream uses the
+	 * smaller of the two ends' values.
+	 */
 	uint32_t window;
 	/* A buffer of this length or more moves by RDMA read, if both ends agree; 0: 512 KiB. */
 	size_t zero_copy_threshold;
-	/* For the peer to answer a close or a cancel; 0: 10 s; negative: no limit. */
+	/* How long the peer has to answer a close or a cancel; 0: 10 s; negative: no limit. */
 	int close_timeout_ms;
 	uint8_t port; /* these two as in struct ibal_qp_attr */
 	struct ibal_path path;
@@ -71,12 +75,14 @@ IBAL_MUST_CHECK int ibal_stream_accept(ibal_pd_t pd, ibal_connreq_t request,
 IBAL_MUST_CHECK int ibal_stream_get_private_data(const struct ibal_peer *peer, const void **data);
 
 /*
- * Any memory, registered or not, and any number outstanding; legal before the connection is up.
- * The iovec array is copied. An accepted operation comes back exactly once, when neither device
- * nor peer can reach its memory. Lengths that sum past SSIZE_MAX give -EINVAL.
+ * Reads and writes take any memory, registered or not. Any number may be outstanding, even before
+ * the connection is up. The iovec array is copied. An accepted operation is returned exactly once,
+ * when neither the device nor the peer can access its memory. Lengths that sum past SSIZE_MAX give
+ * -EINVAL.
  *
- * A write completes when all of it is taken, and an empty one when those before it have. -EPIPE:
- * after a shutdown, or the peer reads no more. -ENOTCONN: the stream has ended.
+ * A write completes when the stream has taken all its bytes, and an empty one when those before it
+ * have completed. -EPIPE: after a shutdown, or the peer reads no more. -ENOTCONN: the stream has
+ * ended.
  */
 IBAL_MUST_CHECK int ibal_stream_write(ibal_stream_t stream, const struct iovec *iov, int count,
 				      uint64_t id);
@@ -113,7 +119,7 @@ struct ibal_stream_counters {
 	uint64_t written, read;			    /* bytes */
 	uint64_t zero_copy_written, zero_copy_read; /* of those */
 	uint64_t data_messages, control_messages;   /* sent */
-	uint64_t failed_registrations;		    /* each made a buffer be copied */
+	uint64_t failed_registrations;		    /* each caused a buffer to be copied instead */
 };
 IBAL_MUST_CHECK int ibal_stream_get_counters(ibal_stream_t stream,
 					     struct ibal_stream_counters *counters);

@@ -28,12 +28,13 @@ typedef struct { ibal_obj_t obj; } ibal_mw_t;
 
 /* Ignore the types that you do not know. */
 enum ibal_event_type {
-	IBAL_EVENT_CONNECTED,	 /* once, before any completion; not after a link or a modify */
-	IBAL_EVENT_DISCONNECTED, /* once, after every request is back; status is the first cause */
-	IBAL_EVENT_WRITABLE,	 /* room again after -EAGAIN */
-	IBAL_EVENT_DEVICE_LOST,	 /* once, on the device */
-	IBAL_EVENT_VERBS,	 /* any other asynchronous event: see .verbs */
-	IBAL_EVENT_ADDR_CHANGE,	 /* a bond has failed over; for listeners, and QPs that ask */
+	IBAL_EVENT_CONNECTED, /* once, before any completion; not after a link or a modify */
+	/* once, after all requests are returned; status is the first cause */
+	IBAL_EVENT_DISCONNECTED,
+	IBAL_EVENT_WRITABLE,	/* room again after -EAGAIN */
+	IBAL_EVENT_DEVICE_LOST, /* once, on the device */
+	IBAL_EVENT_VERBS,	/* any other asynchronous event: see .verbs */
+	IBAL_EVENT_ADDR_CHANGE, /* a bond has failed over; for listeners, and QPs that ask */
 };
 
 struct ibal_event {
@@ -43,12 +44,12 @@ struct ibal_event {
 	enum ibv_event_type verbs;
 	uint8_t port;
 	int reject_reason;	  /* the transport's own code */
-	const void *private_data; /* lasts for the callback, and may be padded */
+	const void *private_data; /* valid only during the callback; the transport may pad it */
 	size_t private_data_len;
 };
 
 typedef void ibal_event_fn(ibal_obj_t obj, const struct ibal_event *event, void *context);
-/* Requests of a closing queue come back here, without a handle. */
+/* Returns the outstanding requests of a closing queue. It gets no handle, since that is stale. */
 typedef void ibal_reclaim_fn(const struct ibv_wc *wc, int count, void *context);
 
 /* ---- Devices ---- */
@@ -58,7 +59,8 @@ enum ibal_dev_feature {
 	IBAL_DEV_IMMEDIATE = 1 << 1,  /* IBV_WR_SEND_WITH_IMM and IBV_WR_RDMA_WRITE_WITH_IMM */
 	IBAL_DEV_ATOMICS = 1 << 2,    /* IBV_WR_ATOMIC_CMP_AND_SWP and _FETCH_AND_ADD */
 	IBAL_DEV_INVALIDATE = 1 << 3, /* windows: IBV_WR_BIND_MW and IBV_WR_LOCAL_INV */
-	IBAL_DEV_SOFT = 1 << 4,	      /* the soft device: its natives are not for libibverbs */
+	/* the soft device: never pass its native objects to libibverbs */
+	IBAL_DEV_SOFT = 1 << 4,
 	IBAL_DEV_SEND_WITH_INV = 1 << 5, /* IBV_WR_SEND_WITH_INV */
 	IBAL_DEV_UNPINNED = 1 << 6, /* an MR pins no pages, so no locked-memory limit applies */
 };
@@ -69,8 +71,8 @@ struct ibal_dev_info {
 	char name[IBAL_DEV_NAME_MAX];
 	uint64_t guid; /* in host byte order */
 	enum ibv_transport_type transport;
-	unsigned features; /* enum ibal_dev_feature; a listing has only _LINK and _SOFT */
-	int comp_vectors;  /* completion vectors for CQs; 0 in a listing */
+	unsigned features; /* enum ibal_dev_feature; ibal_dev_list() sets only _LINK and _SOFT */
+	int comp_vectors;  /* completion vectors for CQs; 0 from ibal_dev_list() */
 	int numa_node;	   /* -1: unknown */
 };
 
@@ -94,18 +96,18 @@ IBAL_MUST_CHECK int ibal_dev_watch(ibal_t al, const struct ibal_dev_watch_attr *
 struct ibal_dev_attr {
 	struct ibal_obj_attr obj;
 	ibal_event_fn *on_event;
-	bool take_events; /* adopted contexts: the library reads async_fd, not the host */
+	bool take_events; /* for an adopted context: the library reads async_fd, and you do not */
 };
 
 /* name: a verbs device, "soft", or NULL for $IBAL_DEVICE, else the first verbs device. */
 IBAL_MUST_CHECK int ibal_dev_open(ibal_t al, const char *name, const struct ibal_dev_attr *attr,
 				  ibal_dev_t *dev);
-/* An adopted native stays the host's. It is never freed, and must outlive on_destroyed. */
+/* An adopted native object stays yours: the library never frees it. Keep it until on_destroyed. */
 IBAL_MUST_CHECK int ibal_dev_adopt(ibal_t al, struct ibv_context *native,
 				   const struct ibal_dev_attr *attr, ibal_dev_t *dev);
 /*
- * Passes on an event that the host read from an adopted context, before the host acknowledges it.
- * -ENOENT: it is about a CQ, QP or SRQ that is not ours.
+ * Passes the library an event that you read from an adopted context. Call it before you acknowledge
+ * the event. -ENOENT: it is about a CQ, QP or SRQ that is not the library's.
  */
 int ibal_dev_feed_event(ibal_dev_t dev, const struct ibv_async_event *event);
 IBAL_MUST_CHECK int ibal_dev_get_info(ibal_dev_t dev, struct ibal_dev_info *info);
@@ -130,8 +132,8 @@ struct ibal_mr_attr {
 };
 
 /*
- * A closing MR waits for the requests that name its lkey, posted receives too. A peer can reach
- * the memory until on_destroyed.
+ * An MR's teardown waits for the requests that use its lkey, including posted receives. A peer can
+ * access the memory until on_destroyed.
  */
 IBAL_MUST_CHECK int ibal_mr_create(ibal_pd_t pd, const struct ibal_mr_attr *attr, ibal_mr_t *mr);
 /* Work requests, local and remote, address the first byte as iova. */
@@ -158,13 +160,19 @@ struct ibal_cq_attr {
 	enum ibal_cq_mode mode;
 	uint32_t size; /* entries to begin with; 0: 4,096, or the device's limit */
 	int comp_vector;
-	bool overcommit; /* skip the reservation that rules out overrun */
-	/* IBAL_CQ_POLL: once for each arming. Entries polled in it keep their QPs whole. */
+	bool overcommit; /* do not reserve entries for each QP, so the CQ can overrun */
+	/*
+	 * IBAL_CQ_POLL: called once for each arming. The QPs of completions that you poll in it
+	 * stay pinned until it returns.
+	 */
 	void (*on_notify)(ibal_cq_t cq, void *context);
 	ibal_event_fn *on_event;
 	/* You promise that one thread at a time processes the CQ and posts to its QPs. */
 	bool single_threaded;
-	/* Creates the native CQ from attr, for the library to own. NULL and errno on failure. */
+	/*
+	 * Optional: you create the native CQ from attr, and the library owns it. On failure, set
+	 * errno and return NULL.
+	 */
 	struct ibv_cq_ex *(*create_native)(struct ibv_context *device,
 					   struct ibv_cq_init_attr_ex *attr, void *context);
 };
@@ -180,8 +188,8 @@ IBAL_MUST_CHECK int ibal_cq_fd(ibal_cq_t cq);
 /* IBAL_CQ_POLL: stores up to count completions of live QPs, and returns how many. */
 IBAL_MUST_CHECK int ibal_cq_poll(ibal_cq_t cq, int count, struct ibv_wc *wc);
 /*
- * IBAL_CQ_POLL: asks for one on_notify. Entries that are already waiting raise it too, and on siw
- * so does an unsolicited message.
+ * IBAL_CQ_POLL: asks for one on_notify. Completions that are already waiting trigger it too, and on
+ * siw so does an unsolicited message.
  */
 IBAL_MUST_CHECK int ibal_cq_arm(ibal_cq_t cq, bool solicited_only);
 /* Delays each completion event until count completions or period_us. Zeros turn that off. */
@@ -190,15 +198,15 @@ IBAL_MUST_CHECK int ibal_cq_moderate(ibal_cq_t cq, uint16_t count, uint16_t peri
 struct ibal_cq_info {
 	ibal_dev_t dev;
 	enum ibal_cq_mode mode;
-	uint32_t size;	   /* entries that it holds now */
-	uint32_t reserved; /* of those, promised to QPs and SRQs */
+	uint32_t size;	   /* its current capacity, in entries */
+	uint32_t reserved; /* of those, how many are reserved for QPs and SRQs */
 	int comp_vector;
 };
 IBAL_MUST_CHECK int ibal_cq_get_info(ibal_cq_t cq, struct ibal_cq_info *info);
 
 struct ibal_cq_counters {
-	uint64_t entries;	/* taken from the device */
-	uint64_t stale_entries; /* of those, doubled or late ones that were dropped */
+	uint64_t entries;	/* completions polled from the device */
+	uint64_t stale_entries; /* of those, duplicate or stale ones that were dropped */
 	uint64_t delivered;	/* completions passed to handlers and pollers */
 	uint64_t notifications; /* completion events from the device */
 };
@@ -209,14 +217,17 @@ IBAL_MUST_CHECK int ibal_cq_get_counters(ibal_cq_t cq, struct ibal_cq_counters *
 struct ibal_srq_attr {
 	struct ibal_obj_attr obj;
 	struct ibv_srq_attr cap; /* max_wr 0: 1,024; max_sge 0: 1; arm with ibal_srq_arm() */
-	/* Buffers that no live QP will deliver: those of a closing QP, and at the end the rest. */
+	/*
+	 * Gets the buffers that no live QP will deliver: those of a closing QP, and when the SRQ is
+	 * destroyed, all the rest.
+	 */
 	ibal_reclaim_fn *on_reclaim;
 	ibal_event_fn *on_event;
 };
 
 IBAL_MUST_CHECK int ibal_srq_create(ibal_pd_t pd, const struct ibal_srq_attr *attr,
 				    ibal_srq_t *srq);
-/* The whole chain, or none, as ibal_qp_post_recv(). */
+/* Posts the whole chain or none of it, as ibal_qp_post_recv() does. */
 IBAL_MUST_CHECK int ibal_srq_post_recv(ibal_srq_t srq, const struct ibv_recv_wr *wr);
 /* Asks for one IBV_EVENT_SRQ_LIMIT_REACHED when fewer than limit buffers are left; 0 disarms. */
 IBAL_MUST_CHECK int ibal_srq_arm(ibal_srq_t srq, uint32_t limit);
@@ -225,7 +236,7 @@ struct ibal_srq_info {
 	ibal_pd_t pd;
 	struct ibv_srq_attr cap; /* as enforced */
 	uint32_t outstanding;	 /* buffers posted that have not come back */
-	uint32_t in_doubt;	 /* of those, how many a destroyed QP may have taken with it */
+	uint32_t in_doubt;	 /* of those, how many may have been lost with a destroyed QP */
 };
 IBAL_MUST_CHECK int ibal_srq_get_info(ibal_srq_t srq, struct ibal_srq_info *info);
 
@@ -244,7 +255,10 @@ enum ibal_path_field {
 	IBAL_PATH_PKEY_INDEX = 1 << 9,		/* 0, the default partition */
 };
 
-/* Zero is a real value for these, so "set" names the fields that apply. */
+/*
+ * Zero is a valid value for these, so "set" says which fields apply. The others get the defaults
+ * above.
+ */
 struct ibal_path {
 	uint32_t set; /* enum ibal_path_field */
 	uint8_t gid_index, traffic_class, service_level, timeout, retry_count, rnr_retry;
@@ -261,14 +275,21 @@ struct ibal_qp_attr {
 	struct ibv_qp_cap cap;
 	uint8_t port; /* 0: the first */
 	struct ibal_path path;
-	bool selective_signaling; /* a send without IBV_SEND_SIGNALED is silent if it succeeds */
+	/* a send without IBV_SEND_SIGNALED is reported only if it fails */
+	bool selective_signaling;
 	/* In posting order for each queue. wr_id, opcode and qp_num are valid on errors too. */
 	void (*on_completion)(ibal_qp_t qp, const struct ibv_wc *wc, int count, void *context);
 	ibal_reclaim_fn *on_reclaim;
 	ibal_event_fn *on_event; /* runs as one of the receive CQ's handlers */
-	/* Under selective_signaling, the library signals every Nth send; 0: the last of a post. */
+	/*
+	 * With selective_signaling, the library itself signals every Nth send; 0: the last of each
+	 * post.
+	 */
 	uint32_t signal_every;
-	/* Creates the native QP from attr, for the library to own. NULL and errno on failure. */
+	/*
+	 * Optional: you create the native QP from attr, and the library owns it. On failure, set
+	 * errno and return NULL.
+	 */
 	struct ibv_qp *(*create_native)(struct ibv_context *device,
 					struct ibv_qp_init_attr_ex *attr, void *context);
 	bool addr_change_events; /* on_event also gets IBAL_EVENT_ADDR_CHANGE */
@@ -280,9 +301,10 @@ struct ibal_qp_attr {
 IBAL_MUST_CHECK int ibal_qp_create(ibal_pd_t pd, const struct ibal_qp_attr *attr, ibal_qp_t *qp);
 
 /*
- * Posts the whole chain or none of it. Each request of an accepted chain comes back exactly once,
- * and a refused one never does. -EAGAIN: full, and IBAL_EVENT_WRITABLE will follow. -EMSGSIZE: it
- * can never fit. -ENOTCONN: a send before the QP is connected, or any post after it has ended.
+ * Posts the whole chain or none of it. Each request of an accepted chain is returned exactly once,
+ * and a refused one never is. -EAGAIN: the queue is full, and IBAL_EVENT_WRITABLE will follow.
+ * -EMSGSIZE: the chain can never fit. -ENOTCONN: a send before the QP is connected, or any post
+ * after it has ended.
  */
 IBAL_MUST_CHECK int ibal_qp_post_send(ibal_qp_t qp, const struct ibv_send_wr *wr);
 IBAL_MUST_CHECK int ibal_qp_post_recv(ibal_qp_t qp, const struct ibv_recv_wr *wr);
@@ -291,7 +313,7 @@ IBAL_MUST_CHECK int ibal_qp_post_recv(ibal_qp_t qp, const struct ibv_recv_wr *wr
 IBAL_MUST_CHECK int ibal_qp_modify(ibal_qp_t qp, const struct ibv_qp_attr *attr, int mask);
 IBAL_MUST_CHECK int ibal_qp_query(ibal_qp_t qp, struct ibv_qp_attr *attr);
 
-/* Connecting without a connection manager: swap addresses, then link both ends. */
+/* To connect without a connection manager, exchange addresses and then link both ends. */
 struct ibal_qp_addr {
 	uint8_t bytes[64]; /* versioned; the same on every architecture */
 };
@@ -310,8 +332,8 @@ struct ibal_qp_info {
 IBAL_MUST_CHECK int ibal_qp_get_info(ibal_qp_t qp, struct ibal_qp_info *info);
 
 struct ibal_qp_counters {
-	uint64_t sends_posted, sends_returned; /* silent ones count as returned */
-	uint64_t recvs_posted, recvs_returned; /* with an SRQ, only the second moves */
+	uint64_t sends_posted, sends_returned; /* unsignaled ones count as returned too */
+	uint64_t recvs_posted, recvs_returned; /* with an SRQ, only the second is counted */
 	uint64_t errors;		       /* requests that came back with a bad status */
 	uint64_t full;			       /* posts refused with -EAGAIN */
 };
@@ -326,7 +348,7 @@ struct ibal_ah_attr {
 	struct ibv_ah_attr path; /* port_num 0: the first */
 };
 
-/* A closing AH waits for the sends that name it, and a post that names it gives -ESTALE. */
+/* An AH's teardown waits for the sends that use it. A new post that uses it gives -ESTALE. */
 IBAL_MUST_CHECK int ibal_ah_create(ibal_pd_t pd, const struct ibal_ah_attr *attr, ibal_ah_t *ah);
 /* These make an AH in the QP's PD: to another UD QP or a group, or back to a datagram's sender. */
 IBAL_MUST_CHECK int ibal_ah_create_from_addr(ibal_qp_t qp, const struct ibal_qp_addr *peer,
@@ -334,7 +356,7 @@ IBAL_MUST_CHECK int ibal_ah_create_from_addr(ibal_qp_t qp, const struct ibal_qp_
 /* grh is the first 40 bytes of the receive. */
 IBAL_MUST_CHECK int ibal_ah_create_from_wc(ibal_qp_t qp, const struct ibv_wc *wc, const void *grh,
 					   const struct ibal_obj_attr *attr, ibal_ah_t *ah);
-/* The value for wr.ud.ah, or NULL. It names this AH alone, for ever. Never dereference it. */
+/* The value for wr.ud.ah, or NULL. No other AH ever has that value. Never dereference it. */
 struct ibv_ah *ibal_ah_native(ibal_ah_t ah);
 
 struct ibal_ah_info {

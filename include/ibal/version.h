@@ -1,4 +1,4 @@
-/* The library's version, and the marks that the other headers share. */
+/* The library's version, and the attribute macros that the other headers share. */
 #ifndef IBAL_VERSION_H
 #define IBAL_VERSION_H
 

@@ -1,4 +1,7 @@
-/* How threads come by each other's handles: with no lock, so any handle may be closing. */
+/*
+ * Each kind of object has a table of handles that all threads share. It has no lock, so any handle
+ * taken from it may be closing.
+ */
 #include "tools/stress/node.h"
 
 #define MAX_MAKERS 4
@@ -18,7 +21,10 @@ void board_add(struct node *node)
 		if (atomic_compare_exchange_strong(&kind->board[seat], &none, node->handle.obj))
 			return;
 	}
-	/* Several threads saw the last seat free, and a worker may be waiting on the winner's. */
+	/*
+	 * Several threads saw the last free slot, and this one lost. Do not evict the winner's
+	 * object: a worker may be waiting on it.
+	 */
 	if (world.scenario->flags & UNDISTURBED) {
 		node_destroy(node);
 		return;
@@ -56,7 +62,7 @@ void board_with(struct kind *kind, void (*use)(struct node *node))
 
 	if (!obj || node_with(obj, use))
 		return;
-	/* on_destroyed clears the seat, so this refusal met an object in mid-teardown. */
+	/* on_destroyed clears the slot, so this object was in the middle of its teardown. */
 	tally(TALLY_REFUSED_GETS, 1);
 	board_remove(kind, obj);
 }

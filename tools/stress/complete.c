@@ -1,6 +1,6 @@
 /*
- * What a request that has come back, or was silent, must show. A failed one proves nothing: the
- * device may have carried it out all the same, or half filled its buffer.
+ * Checks the data of requests that have succeeded, signaled or not. A failed request is not
+ * checked: the device may have executed it anyway, or half filled its buffer.
  */
 #include <endian.h>
 #include <string.h>
@@ -51,7 +51,7 @@ static void check_result(struct qp *qp, const struct request *request, const str
 	}
 }
 
-/* A later request of the lane has come back, so the silent ones before it count as successes. */
+/* A later request of the lane has completed, so the unsignaled ones before it have succeeded. */
 static void check_silent_results(struct qp *qp, const struct request *request,
 				 const struct ibv_wc *wc)
 {

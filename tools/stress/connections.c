@@ -1,9 +1,9 @@
-/* Both sides of a connect, and requests that wait on a shelf for another thread to answer them. */
+/* Both sides of a connect, and connection requests that are left for another thread to answer. */
 #include "tools/stress/connections.h"
 
 #define CONNECT_TIMEOUT_MS 5000
 
-static _Atomic ibal_obj_t shelf[8];
+static _Atomic ibal_obj_t pending_requests[8];
 
 void accept_as(const struct role *role, ibal_connreq_t request, const struct greeting *greeting)
 {
@@ -35,15 +35,16 @@ static void answer(ibal_connreq_t request, const struct greeting *greeting)
 void grant_wish(ibal_connreq_t request, const struct greeting *greeting)
 {
 	if (greeting->wish == WISH_ACCEPT_LATER || greeting->wish == WISH_REJECT_LATER)
-		destroy_handle(atomic_exchange(&shelf[random_below(COUNT_OF(shelf))], request.obj));
+		destroy_handle(atomic_exchange(
+			&pending_requests[random_below(COUNT_OF(pending_requests))], request.obj));
 	else
 		answer(request, greeting);
 }
 
-/* It stays on the shelf, so that several threads may try to answer it at once. */
+/* The request stays in the array, so that several threads may try to answer it at once. */
 void answer_a_request(void)
 {
-	ibal_connreq_t request = { shelf[random_below(COUNT_OF(shelf))] };
+	ibal_connreq_t request = { pending_requests[random_below(COUNT_OF(pending_requests))] };
 	uint8_t data[IBAL_PORTABLE_PRIVATE_DATA];
 	struct greeting greeting;
 	struct ibal_peer peer;
@@ -59,7 +60,7 @@ void answer_a_request(void)
 
 void destroy_a_request(void)
 {
-	destroy_handle(shelf[random_below(COUNT_OF(shelf))]);
+	destroy_handle(pending_requests[random_below(COUNT_OF(pending_requests))]);
 }
 
 static void on_event(struct qp *qp, const struct ibal_event *event)

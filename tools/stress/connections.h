@@ -7,19 +7,19 @@
 /* How the connecting side asks to be answered. */
 enum wish {
 	WISH_ACCEPT,
-	WISH_ACCEPT_LATER, /* by whichever thread comes by */
+	WISH_ACCEPT_LATER, /* by whichever thread picks the request up */
 	WISH_REJECT,
 	WISH_REJECT_LATER,
-	WISH_DESTROY, /* the request, unanswered */
+	WISH_DESTROY, /* destroy the request without answering it */
 };
 
-/* Accepts with a new QP of that role, which goes on the board. If it cannot, it rejects. */
+/* Accepts with a new QP of that role, and adds it to the table. If it cannot, it rejects. */
 void accept_as(const struct role *role, ibal_connreq_t request, const struct greeting *greeting);
-/* An on_request that grants the wish. */
+/* An on_request that answers in the way that the peer asked for. */
 void grant_wish(ibal_connreq_t request, const struct greeting *greeting);
-/* Connects a new QP to a listener on the board, or to --connect. */
+/* Connects a new QP to a listener from the table, or to --connect. */
 void connect_as(const struct role *role, enum wish wish, int timeout_ms);
-/* The same with a busy QP, which checks that the wish was granted. */
+/* The same with a busy QP, which checks that it gets the answer that it asked for. */
 void connect_wishing(enum wish wish, int timeout_ms);
 
 /* Actions. */

@@ -3,7 +3,7 @@
 
 #define MAX_POLL 8
 
-/* Held for reading from a poll outside on_notify until its entries are in the ledger. */
+/* Read-locked from a poll outside on_notify until the ledger has recorded its completions. */
 static pthread_rwlock_t bare_polls = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
 
 void await_bare_polls(void)
@@ -59,7 +59,7 @@ void cq_leave(struct cq *cq, ibal_obj_t qp)
 	replace_member(cq, qp, 0);
 }
 
-/* Unlocks before the QPs react, which they may do by polling or by joining this CQ. */
+/* Unlocks before calling the QPs' on_batch, which may poll this CQ or add a QP to it. */
 static void poll_and_unlock(struct cq *cq, bool bare)
 {
 	int room = 1 + (int)random_below(MAX_POLL), count;
@@ -84,7 +84,7 @@ static void poll_and_unlock(struct cq *cq, bool bare)
 			owners[i]->plan.role->on_batch(node_check(owners[i]), messages[i]);
 }
 
-/* It leaves entries behind on purpose: arming must raise them again. */
+/* Deliberately leaves completions in the CQ: arming must then raise another notification. */
 static void on_notify(ibal_cq_t handle, void *context)
 {
 	struct cq *cq = callback_enter(context, handle.obj);
@@ -161,7 +161,10 @@ ibal_obj_t cq_pick(void)
 	return board_pick(&cqs);
 }
 
-/* Outside on_notify the poller must hold the QPs. One that it cannot hold yields no entries. */
+/*
+ * Outside on_notify the poller must have a reference to each QP. A QP that is closing refuses one,
+ * but then yields no completions either.
+ */
 static void poll_with_references(struct cq *cq)
 {
 	struct node *held[MAX_CQ_MEMBERS];
@@ -203,12 +206,12 @@ void work_a_cq(void)
 	struct ibal_cq_info info;
 	ibal_cq_t cq;
 
-	/* Only its context tells who owns a CQ. */
+	/* Only a CQ's context says which thread owns it. */
 	if (mix.single_threaded || one_in(2)) {
 		board_with(&cqs, work);
 		return;
 	}
-	/* With no hold of ours, only the call's own gate stands between it and a destroy. */
+	/* Take no pin or reference, so that only the call's own pin protects it from a destroy. */
 	cq.obj = board_pick(&cqs);
 	if (cq.obj && succeeded(ibal_cq_get_info(cq, &info), "ibal_cq_get_info") &&
 	    info.mode != IBAL_CQ_POLL)

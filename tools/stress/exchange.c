@@ -1,6 +1,6 @@
 /*
- * Exchanges that only callbacks move on. Nobody polls or prods, so one lost wake-up, completion or
- * IBAL_EVENT_WRITABLE stops an exchange for good, and the watchdog reports it.
+ * Message exchanges that are driven only by callbacks. No thread polls, so a single lost wake-up,
+ * completion or IBAL_EVENT_WRITABLE stalls an exchange for ever, and the watchdog reports it.
  */
 #include "tools/stress/fabric.h"
 
@@ -91,7 +91,7 @@ static struct qp *create_end(struct side *side, const struct cq *cq)
 	return qp_create(&plan);
 }
 
-static void converse(struct exchange *exchange, struct qp *active, struct qp *passive)
+static void run_traffic(struct exchange *exchange, struct qp *active, struct qp *passive)
 {
 	if (!active->receives.outstanding || !passive->receives.outstanding ||
 	    !pair_join(active, passive))
@@ -119,10 +119,12 @@ void exchange_messages(void)
 		ends[i] = create_end(&exchange.sides[i], cq);
 	}
 	if (ends[0] && ends[1])
-		converse(&exchange, ends[0], ends[1]);
+		run_traffic(&exchange, ends[0], ends[1]);
 	exchange.turns_left = 0;
 	qp_let_go(ends[0], false);
 	qp_let_go(ends[1], false);
-	/* The exchange is on this stack, and a waiter's wake-up can be lost too. */
+	/*
+	 * Wait, because the exchange is on this stack. That also tests for a waiter's lost wake-up.
+	 */
 	cq_destroy_and_wait(cq);
 }

@@ -9,20 +9,21 @@
 #define MAX_CHAIN 3
 #define MAX_CQ_MEMBERS 32
 
-/* The window that a peer may reach: a slot for each of its sends, then a counter for each lane. */
+/* The memory that a peer may access: a slot for each of its sends, then a counter for each lane. */
 #define WINDOW_BYTES (QUEUE_BYTES + LANES * sizeof(uint64_t))
 
-/* How a round's traffic is made up. A scenario's begin() may change it. Odds are "one in". */
+/* The mix of traffic in a round. A scenario's begin() may change it. Odds of N mean one in N. */
 extern struct mix {
-	unsigned modes;	      /* a bit for each enum ibal_cq_mode */
-	unsigned selective;   /* odds that a QP signals selectively; 0: never */
-	unsigned lazy;	      /* odds that such a QP has signal_every */
-	unsigned shared;      /* odds that a QP has an SRQ */
-	unsigned regions;     /* odds that a request gets an MR of its own */
-	unsigned lifespan;    /* the most requests that a QP returns before it may be destroyed */
-	unsigned cascade;     /* odds that a QP goes by way of something that it depends on */
+	unsigned modes;	    /* a bit for each enum ibal_cq_mode */
+	unsigned selective; /* odds that a QP signals selectively; 0: never */
+	unsigned lazy;	    /* odds that such a QP has signal_every */
+	unsigned shared;    /* odds that a QP has an SRQ */
+	unsigned regions;   /* odds that a request gets an MR of its own */
+	unsigned lifespan;  /* the most requests that a QP returns before it may be destroyed */
+	/* odds that a QP is destroyed by destroying something that it depends on */
+	unsigned cascade;
 	unsigned stalls;      /* odds that an exchange's handler stalls; 0: never */
-	bool single_threaded; /* most CQs are, and each of those is in a group */
+	bool single_threaded; /* most CQs are single_threaded, and each of those is in a group */
 } mix;
 
 extern struct kind pds, cqs, srqs, qps, regions;
@@ -33,7 +34,10 @@ void fabric_begin(void);
 /* ---- memory.c ---- */
 
 ibal_obj_t pd_pick(void);
-/* Registers memory that lasts until the owner's on_destroyed. The caller holds the owner. */
+/*
+ * Registers memory that is valid until the owner's on_destroyed. The caller has a pin or reference
+ * on the owner.
+ */
 bool memory_register(struct node *owner, ibal_pd_t pd, void *memory, size_t length, uint32_t *lkey,
 		     uint32_t *rkey);
 /* Gives a reference, or NULL. */
@@ -58,7 +62,7 @@ struct cq {
 	enum ibal_cq_mode mode;
 	unsigned group; /* nonzero if it is single_threaded */
 	atomic_bool in_handler;
-	pthread_mutex_t poll_lock; /* orders pollers, and covers the members */
+	pthread_mutex_t poll_lock; /* serializes pollers, and guards "members" */
 	ibal_obj_t members[MAX_CQ_MEMBERS];
 };
 
@@ -79,7 +83,7 @@ struct srq {
 	ibal_pd_t pd;
 	uint8_t *memory;
 	uint32_t lkey, depth;
-	atomic_bool ready; /* it has its key */
+	atomic_bool ready; /* its memory is registered */
 	struct queue receives;
 };
 
@@ -87,7 +91,7 @@ ibal_obj_t srq_pick(void);
 
 /* ---- qp.c ---- */
 
-/* What one end must know of the other. */
+/* What a QP tells its peer in order to be accessed and identified. */
 struct card {
 	uint64_t window;
 	uint32_t rkey, id, features;
@@ -130,7 +134,7 @@ struct qp {
 	struct queue sends, receives;
 };
 
-/* Chooses from the boards, by the mix. */
+/* Picks the QP's parents from the tables, and its settings according to "mix". */
 struct qp_plan qp_plan_at_random(const struct role *role);
 uint32_t random_signal_interval(void);
 /* Gives a reference to a QP with its receives posted, or NULL. */
@@ -161,8 +165,8 @@ enum operation {
  */
 int post_send(struct qp *qp, enum operation operation);
 /*
- * Unsignaled, unless the ledger needs an answer. If mr is not NULL the write gets an MR of its own,
- * whose handle (or 0) is stored there for the caller to destroy.
+ * The write is unsignaled, unless the ledger needs a completion to make room. If mr is not NULL the
+ * write gets its own MR, whose handle (or 0) is stored there for the caller to destroy.
  */
 int post_silent_write(struct qp *qp, ibal_obj_t *mr);
 int post_receives(struct qp *qp);
@@ -172,7 +176,10 @@ void refill(struct qp *qp);
 
 /* ---- pair.c ---- */
 
-/* Joins two QPs that the caller holds, by link or else by address. False if one has gone. */
+/*
+ * Connects two QPs on which the caller has references, by link or else by address. False if one has
+ * gone.
+ */
 bool pair_join(struct qp *active, struct qp *passive);
 /* For the rest of the round, even if the device can link. */
 void pairs_meet_by_address(void);
@@ -181,7 +188,7 @@ void pairs_meet_by_address(void);
 
 struct greeting {
 	struct card card;
-	uint32_t wish;	   /* the scenario's own */
+	uint32_t wish;	   /* its meaning is up to the scenario */
 	ibal_obj_t target; /* for pair_join() */
 	uint8_t port;	   /* not sent: the device's port that the request came by */
 };
@@ -200,7 +207,7 @@ bool greeting_read(struct greeting *greeting, const void *data, size_t length);
 struct listener *listener_create(void (*handler)(ibal_connreq_t, const struct greeting *));
 /* The greeting's card is filled in from the QP. */
 bool connect_to_listener(struct qp *qp, ibal_obj_t obj, struct greeting greeting, int timeout_ms);
-/* To --connect. Its addresses take turns until connect_answered() has named one. */
+/* Connects to --connect. Tries its addresses in turn until connect_answered() has picked one. */
 bool connect_to_remote(struct qp *qp, struct greeting greeting, int timeout_ms);
 void connect_answered(const struct qp *qp);
 bool greet_accept(struct qp *qp, ibal_connreq_t request, const struct greeting *theirs);
@@ -211,21 +218,24 @@ void greet_reject(ibal_connreq_t request, uint32_t wish);
 /* Makes a pair, and waits while its callbacks exchange messages. For UNDISTURBED scenarios. */
 void exchange_messages(void);
 
-/* ---- traffic.c: actions on the boards ---- */
+/* ---- traffic.c: actions on the objects in the tables ---- */
 
-/* Refills, sends, meddles, and destroys itself when its time has come. */
+/* Reposts receives, sends, injects random actions, and destroys itself after its lifespan. */
 extern const struct role busy_role;
 void busy_on_batch(struct qp *qp, unsigned messages);
 void busy_on_event(struct qp *qp, const struct ibal_event *event);
 
-/* Seats or destroys a QP, if there is one, and puts the reference. */
+/* Adds the QP to the table or destroys it, and puts the reference. qp may be NULL. */
 void qp_let_go(struct qp *qp, bool to_the_board);
 
 void create_a_pair(void);
 void send_something(void);
 void post_a_receive(void);
 void work_a_cq(void);
-/* A request that is polled outside on_notify is back at once, a moment before the ledger knows. */
+/*
+ * Waits for polls outside on_notify. The library treats a request polled there as returned at once,
+ * a moment before the ledger records it.
+ */
 void await_bare_polls(void);
 void work_an_srq(void);
 void destroy_an_mr(void);

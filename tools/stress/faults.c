@@ -3,7 +3,7 @@
 
 #include "tools/stress/fabric.h"
 
-#define STEPS_PER_MISHAP 2000
+#define STEPS_PER_FAULT 2000
 
 void faults_list_quirks(FILE *to)
 {
@@ -19,7 +19,7 @@ const char *faults_device_name(void)
 	static char name[1024];
 	const char *base = world.info.name;
 
-	/* The first opening is a plain one, which tells whether the device is soft. */
+	/* The device is first opened without options, to find out whether it is soft. */
 	if (!(world.info.features & IBAL_DEV_SOFT) || !(options.quirks || options.faults))
 		return options.device;
 	if (options.device)
@@ -66,7 +66,7 @@ static void hold_entries(struct node *node)
 
 void faults_step(void)
 {
-	if (!one_in(STEPS_PER_MISHAP))
+	if (!one_in(STEPS_PER_FAULT))
 		return;
 	switch (random_below(4)) {
 	case 0:
@@ -76,7 +76,10 @@ void faults_step(void)
 		board_with(&qps, raise_on_qp);
 		break;
 	case 2:
-		/* Only a pin keeps the release working if the CQ is destroyed meanwhile. */
+		/*
+		 * Use a pin: under a mere reference, the release would fail if the CQ were
+		 * destroyed meanwhile.
+		 */
 		node_with_pin(board_pick(&cqs), hold_entries);
 		break;
 	default:

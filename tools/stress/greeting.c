@@ -64,7 +64,10 @@ static void on_request(ibal_connreq_t request, const struct ibal_peer *peer, voi
 
 	if (atomic_exchange(&listener->in_request, true))
 		fail("two on_request calls of one listener overlap");
-	/* A stranger is no violation. A damaged greeting shows at the other end, as a refusal. */
+	/*
+	 * A connect from another program is not a violation. If our own greeting is damaged, the
+	 * other end sees a refusal.
+	 */
 	if (greeting_read(&greeting, peer->private_data, peer->private_data_len))
 		listener->on_request(request, &greeting);
 	else
@@ -86,7 +89,9 @@ struct listener *listener_create(void (*handler)(ibal_connreq_t, const struct gr
 		node_abandon(node);
 		return NULL;
 	}
-	/* Before the workers start there are no races or faults, so the address is to blame. */
+	/*
+	 * Before the workers start there are no races or faults, so a failure means a bad address.
+	 */
 	do {
 		attr.address = options.address->ai_addr;
 		err = ibal_listener_create(world.dev.obj, &attr, &node->handle.listener);
@@ -122,7 +127,10 @@ static const struct addrinfo *find_a_route(void)
 	return first;
 }
 
-/* librdmacm opens a device for good when an address first leads to it. */
+/*
+ * librdmacm opens a device, and keeps it open, when an address first resolves to it. Make that
+ * happen before the leak check takes its baseline.
+ */
 void fabric_probe(void)
 {
 	if (!options.address)
@@ -184,7 +192,10 @@ void connect_answered(const struct qp *qp)
 		answering = qp->remote;
 }
 
-/* The QP keeps the listener's port from passing to a stranger while the connect is on its way. */
+/*
+ * The QP keeps a reference to the listener, so that no other program can take its port while the
+ * connect is in progress.
+ */
 bool connect_to_listener(struct qp *qp, ibal_obj_t obj, struct greeting greeting, int timeout_ms)
 {
 	struct listener *listener = node_get(obj);

@@ -6,8 +6,8 @@
 #include "tools/stress/stress.h"
 
 /*
- * A backlog alone is no fault, since the thread that tears objects down may have lost its
- * processor. It is one if it outlasts this many teardowns, or this many samples, without a break.
+ * A backlog alone is not a failure, since the thread that tears objects down may have been
+ * preempted. It is one if it lasts for this many teardowns, or this many samples, without a break.
  */
 #define TEARDOWNS_TO_CATCH_UP (UINT64_C(8) * BACKLOG)
 #define SAMPLES_TO_CATCH_UP 5000

@@ -5,8 +5,8 @@
 #include "tools/stress/stress.h"
 
 /*
- * The slot table and the allocator's own records grow to a peak and stay there. A leak for each
- * object or request passes this in moments; valgrind and LeakSanitizer find the single byte.
+ * The slot table and the allocator's own records grow to a peak and stay there. A leak per object
+ * or request soon exceeds this allowance; valgrind and LeakSanitizer find the smaller ones.
  */
 #define HEAP_ALLOWANCE ((size_t)2 << 20)
 

@@ -1,10 +1,13 @@
-/* Each request comes back once, in its turn, and its buffer is left alone afterwards. */
+/*
+ * Checks that each request completes once and in order, and that its buffer is not touched
+ * afterwards.
+ */
 #include <stdlib.h>
 #include <string.h>
 
 #include "tools/stress/ledger.h"
 
-/* A wr_id is the record's address, with the count of its uses in the bits that alignment frees. */
+/* A wr_id is the record's address, plus a use count in the low bits that alignment leaves free. */
 #define LAP_MASK ((uint64_t) _Alignof(struct request) - 1)
 #define POISON 0xdb
 #define POISONED_BYTES 64
@@ -145,7 +148,10 @@ void request_returned(struct request *request, const struct ibv_wc *wc)
 
 void request_release(struct request *request)
 {
-	/* A device that still read the buffer would send this, and the receiver would see it. */
+	/*
+	 * If the device were still reading the buffer, it would send this, and the receiver would
+	 * notice.
+	 */
 	memset(request->slot, POISON, POISONED_BYTES);
 	request->slot_poisoned = true;
 	if (request->region) {

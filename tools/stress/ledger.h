@@ -1,8 +1,9 @@
 /*
- * The harness's own record of every request, and of the bytes that they carry.
+ * The ledger: this program's own record of every request, and of the bytes that each carries.
  *
- * A lock round each post would give one order to check, and would hide the library's own races.
- * So a queue has several lanes: a thread takes one for a post, and order is checked in each.
+ * A lock around each post would give a single order to check, but would hide the library's own
+ * races. So each queue has several lanes. A thread takes one lane for a post, and order is checked
+ * within each lane.
  */
 #ifndef STRESS_LEDGER_H
 #define STRESS_LEDGER_H
@@ -32,9 +33,9 @@ struct region {
 
 struct request {
 	struct lane *lane;
-	atomic_uint_least64_t id; /* its wr_id while it is out, else 0 */
+	atomic_uint_least64_t id; /* its wr_id while it is outstanding, else 0 */
 	enum ibv_wc_opcode opcode;
-	bool silent; /* if it succeeds */
+	bool silent; /* unsignaled, so not reported if it succeeds */
 	uint32_t length;
 	uint64_t expected; /* of a read, the payload's salt; of an atomic, the old value */
 	uint8_t *slot, *buffer;
@@ -46,8 +47,10 @@ struct request {
 struct lane {
 	struct queue *queue;
 	atomic_bool taken;
-	uint32_t posted, messages, additions; /* the taker's */
-	uint32_t returned;		      /* the deliverer's */
+	/* written only by the thread that has taken the lane */
+	uint32_t posted, messages, additions;
+	/* written only by the thread that handles the completions */
+	uint32_t returned;
 	struct request requests[LANE_DEPTH];
 };
 
@@ -60,20 +63,20 @@ struct queue {
 
 /* memory has QUEUE_BYTES: a slot for each request. */
 void queue_init(struct queue *queue, struct node *owner, uint8_t *memory, bool ordered);
-/* Only sends that may be silent can still be out. */
+/* Checks that nothing is outstanding, except unsignaled sends. */
 void queue_finish(struct queue *queue);
 
 struct lane *lane_take(struct queue *queue);
 void lane_give(struct lane *lane);
 unsigned lane_room(struct lane *lane);
-/* Books a request, in a lane that has room. */
+/* Allocates a request's record, in a lane that has room. */
 struct request *lane_book(struct lane *lane);
-/* Takes back the last one booked, after a refusal. */
+/* Undoes the last lane_book(), after a post was refused. */
 void lane_unbook(struct request *request);
 
-/* The request of a completion, which must be out. */
+/* The request of a completion. It must be outstanding. */
 struct request *request_find(const struct ibv_wc *wc);
-/* Checks its turn and its opcode. Then look at its buffer, and release it. */
+/* Checks its order and its opcode. The caller then checks its buffer, and releases it. */
 void request_returned(struct request *request, const struct ibv_wc *wc);
 void request_release(struct request *request);
 

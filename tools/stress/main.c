@@ -1,4 +1,6 @@
-/* The main thread stays out of a run, so that it can always take signals and notice a hang. */
+/*
+ * The main thread takes no part in a run, so that it can always handle signals and detect a hang.
+ */
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -37,7 +39,7 @@ static void name_the_seed_on_a_crash(void)
 
 	(void)snprintf(crash_note, sizeof(crash_note), ", seed %llu: it crashed\n",
 		       (unsigned long long)options.seed);
-	/* A sanitizer's handler says more. */
+	/* Keep any handler that a sanitizer has installed: it prints more. */
 	for (size_t i = 0; i < COUNT_OF(fatal); i++)
 		if (!sigaction(fatal[i], NULL, &old) && old.sa_handler == SIG_DFL)
 			sigaction(fatal[i], &ours, NULL);
@@ -60,8 +62,8 @@ static void *drive(void *unused)
 }
 
 /*
- * One stuck thread keeps its round from ending, and then every counter stands still. Patience is
- * counted in this thread's own turns, so a starved or suspended process does not use it up.
+ * One stuck thread keeps its round from ending, and then no counter changes. The time limit is
+ * counted in this thread's own iterations, so a starved or suspended process does not use it up.
  */
 static void watch(const sigset_t *signals)
 {
@@ -78,7 +80,7 @@ static void watch(const sigset_t *signals)
 		if (still > options.hang_seconds * TICKS_PER_SECOND)
 			fail("hang: no step, request or teardown has finished for %u s",
 			     options.hang_seconds);
-		/* Ctrl-C reaches a peer too, but its end is for its parent to bring about. */
+		/* Ctrl-C also reaches a child ibal-stress, which ignores it: its parent ends it. */
 		if (sigtimedwait(signals, NULL, &tick) > 0 && !options.parent)
 			world.stopped = true;
 		report_live();

@@ -1,10 +1,10 @@
-/* Awkward but legal things to do, whatever the scenario. */
+/* Legal but awkward actions, which are injected into any scenario. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "tools/stress/node.h"
 
-static _Atomic ibal_obj_t graveyard[64];
+static _Atomic ibal_obj_t dead_handles[64];
 
 void meddle(void)
 {
@@ -34,7 +34,10 @@ void destroy_handle(ibal_obj_t obj)
 		expect(ibal_tryget(obj, NULL), -ESTALE, "a try-get after ibal_destroy()");
 		return;
 	}
-	/* Bounded, since another worker may hold the object while it waits for this one's. */
+	/*
+	 * Use a timeout: another worker may have a reference to this object while it waits for one
+	 * that this worker references.
+	 */
 	err = ibal_destroy_wait(obj, (int)random_below(3));
 	if (err != -ETIMEDOUT)
 		expect(err, 0, "ibal_destroy_wait");
@@ -43,14 +46,14 @@ void destroy_handle(ibal_obj_t obj)
 
 void remember_dead(ibal_obj_t obj)
 {
-	atomic_store_explicit(&graveyard[random_below(COUNT_OF(graveyard))], obj,
+	atomic_store_explicit(&dead_handles[random_below(COUNT_OF(dead_handles))], obj,
 			      memory_order_release);
 }
 
 /* Its slot may be in use again, by an object of any type in a later instance. */
 void try_a_dead_handle(void)
 {
-	ibal_obj_t obj = graveyard[random_below(COUNT_OF(graveyard))], child;
+	ibal_obj_t obj = dead_handles[random_below(COUNT_OF(dead_handles))], child;
 	struct ibv_recv_wr wr = { 0 };
 	int err;
 

@@ -1,6 +1,6 @@
 /*
- * The lifetime checks. Counts are relaxed: where one must be visible, the library owes the
- * ordering, and a sanitizer should see it if that is missing.
+ * The lifetime checks. The counters are relaxed on purpose: where one must be visible to another
+ * thread, the library must provide the ordering, and a sanitizer should notice if it does not.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -212,7 +212,9 @@ bool node_keep(struct node *node, ibal_obj_t obj)
 {
 	bool kept;
 
-	/* The pin holds on_closing back until there is something for it to let go of. */
+	/*
+	 * The pin delays on_closing until "kept" is set, so that on_closing drops that reference.
+	 */
 	if (!succeeded(ibal_pin(node->handle.obj, NULL), "ibal_pin"))
 		return false;
 	node->kept = node_get(obj);
@@ -267,7 +269,10 @@ void *callback_enter(void *context, ibal_obj_t obj)
 
 	up(&node->callbacks);
 	require(node, !node->closing, "a callback ran after on_closing");
-	/* Another thread's destroy may come after the admission, but this thread's cannot. */
+	/*
+	 * Another thread may destroy the object after the callback is admitted. But if this thread
+	 * destroyed it, that was earlier.
+	 */
 	require(node, peek(&node->destroyer) != this_thread(),
 		"a callback was admitted after ibal_destroy() returned");
 	depth++;
@@ -334,7 +339,7 @@ void node_destroy_ancestor(struct node *node)
 	} while (one_in(4));
 	if (ancestor->handle.obj == world.dev.obj || ancestor->handle.obj == world.al.obj)
 		ancestor = node;
-	/* Only the winner knows that the cascade is complete. */
+	/* Only the caller whose ibal_destroy() gave 0 knows that all dependents are closing. */
 	if (win_destroy(ancestor))
 		check_closing(node);
 }

@@ -1,6 +1,6 @@
 /*
- * A node is the context of one object, and the harness's own account of its life. It is poisoned
- * and freed in on_destroyed, so a late callback fails a check here, or a sanitizer's.
+ * A node is the context of one object, and this program's own record of its lifetime. It is
+ * poisoned and freed in on_destroyed, so a late callback fails a check here or in a sanitizer.
  */
 #ifndef STRESS_NODE_H
 #define STRESS_NODE_H
@@ -12,7 +12,7 @@
 
 struct node;
 
-/* A kind of object, with a board of seats where any thread finds handles of that kind. */
+/* A kind of object, with a table of handles of that kind from which any thread can pick. */
 struct kind {
 	const char *name;
 	size_t size;	/* of a struct that starts with its node */
@@ -46,7 +46,7 @@ struct node {
 	struct kind *kind;
 	struct node *parents[MAX_NEEDS];
 	unsigned parent_count;
-	struct node *_Atomic kept; /* a reference that on_closing lets go of */
+	struct node *_Atomic kept; /* a reference that on_closing puts */
 	atomic_uint owners;	   /* of this memory: the library and, briefly, the creator */
 	atomic_uint references, pins, callbacks, dependents, destroy_wins;
 	atomic_uint destroyer; /* a thread that has seen ibal_destroy() return */
@@ -54,9 +54,9 @@ struct node {
 };
 
 /*
- * Creation: node_new(), node_needs() for each parent, the library's call, then node_born() with
- * its result. node_needs() gives NULL if the parent has gone; end with node_abandon() then. If
- * node_born() is true the caller has a reference, and if not the node is out of bounds.
+ * Creation: node_new(), node_needs() for each parent, the library's call, then node_born() with its
+ * result. If node_needs() gives NULL, the parent has gone: end with node_abandon(). If node_born()
+ * is true the caller has a reference; otherwise it must not touch the node again.
  */
 void *node_new(struct kind *kind, struct ibal_obj_attr *attr);
 void *node_needs(struct node *node, ibal_obj_t parent);
@@ -66,9 +66,11 @@ bool node_born(struct node *node, int result, const char *call);
 /* A reference. NULL if the object is closing, or obj is 0. */
 void *node_get(ibal_obj_t obj);
 void node_put(struct node *node);
-/* Has a held node keep a reference to obj until its on_closing. False if either is closing. */
+/*
+ * Makes a referenced node keep a reference to obj until its on_closing. False if either is closing.
+ */
 bool node_keep(struct node *node, ibal_obj_t obj);
-/* Lets go of that early. */
+/* Puts that reference early. */
 void node_drop_kept(struct node *node);
 /* Calls use() under a pin or a reference, chosen at random. False if that was refused. */
 bool node_with(ibal_obj_t obj, void (*use)(struct node *node));
@@ -88,15 +90,15 @@ void *node_check(void *context);
 /* In no callback and under no pin, so waiting is legal. */
 bool at_top_level(void);
 
-/* Destroys an object that the caller holds, and checks what must hold afterwards. */
+/* Destroys an object that the caller has pinned or referenced, and checks its state afterwards. */
 void node_destroy(struct node *node);
-/* The same for something that it depends on, at any distance, short of the device. */
+/* The same for a random ancestor of it, other than the device and the instance. */
 void node_destroy_ancestor(struct node *node);
 void nodes_check_none_left(void);
 
 /* ---- board.c ---- */
 
-/* Seats a held node, destroying another if the board is full. */
+/* Adds a referenced node to its table. If the table is full, this destroys another to make room. */
 void board_add(struct node *node);
 void board_remove(struct kind *kind, ibal_obj_t obj);
 ibal_obj_t board_pick(struct kind *kind); /* or 0 */
@@ -104,17 +106,17 @@ ibal_obj_t board_pick(struct kind *kind); /* or 0 */
 void board_with(struct kind *kind, void (*use)(struct node *node));
 /* True if more of the kind may be made. */
 bool kind_has_room(struct kind *kind);
-/* The same, and there is a free seat. */
+/* The same, and the table has a free slot. */
 bool board_has_room(struct kind *kind);
-/* The same for few threads at a time, so that a crowd cannot overshoot the limit. */
+/* The same, but only for a few threads at a time, so that together they stay near the limit. */
 bool board_reserve(struct kind *kind);
 void board_unreserve(struct kind *kind);
 
 /* ---- meddle.c ---- */
 
-/* Does something awkward, now and then, from inside a callback. */
+/* Called inside a callback: now and then yields, or takes a random action of the scenario. */
 void meddle(void);
-/* Destroys a handle that the caller does not hold, and may wait for it. */
+/* Destroys a handle on which the caller has no pin or reference, and may wait for it. */
 void destroy_handle(ibal_obj_t obj);
 void remember_dead(ibal_obj_t obj);
 /* Actions for any scenario. */

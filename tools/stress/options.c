@@ -142,7 +142,7 @@ static void choose(char *names)
 }
 
 /* With none named, all that suit the kind of run are chosen. */
-static void settle_scenarios(void)
+static void choose_default_scenarios(void)
 {
 	unsigned side = (options.listen ? FOR_LISTEN : 0) | (options.connect ? FOR_CONNECT : 0);
 	bool named = false;
@@ -246,5 +246,5 @@ void options_parse(int argc, char **argv)
 		refuse("\"%s\" is not an option: see --help", argv[optind]);
 	if (options.check && (options.listen || options.connect || options.faults))
 		refuse("--check does not go with --listen, --connect or --faults");
-	settle_scenarios();
+	choose_default_scenarios();
 }

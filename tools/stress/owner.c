@@ -1,12 +1,12 @@
 /*
- * Keeps the promise of single_threaded. Such CQs come in groups. At most one worker owns a group
- * at a time, and only that worker processes its CQs and posts to their QPs.
+ * Enforces what single_threaded requires of its user. Such CQs are divided into groups. At most one
+ * worker owns a group at a time, and only that worker processes its CQs and posts to their QPs.
  */
 #include "tools/stress/fabric.h"
 
 #define GROUPS 3
 
-/* Its address names the thread. */
+/* Its address identifies the thread. */
 static _Thread_local char self;
 static const char *_Atomic owners[GROUPS];
 
@@ -21,7 +21,9 @@ unsigned group_pick(void)
 	return 1 + random_below(GROUPS);
 }
 
-/* Relaxed, so that asking orders no threads. A thread always sees its own claim. */
+/*
+ * Relaxed, so that the check adds no ordering between threads. A thread always sees its own claim.
+ */
 bool group_is_mine(unsigned group)
 {
 	return !group || atomic_load_explicit(&owners[group - 1], memory_order_relaxed) == &self;

@@ -5,7 +5,7 @@
 
 struct mix mix;
 
-static ibal_obj_t matchmaker;
+static ibal_obj_t pair_listener;
 
 static void on_request(ibal_connreq_t request, const struct greeting *greeting)
 {
@@ -31,8 +31,8 @@ bool pair_join(struct qp *active, struct qp *passive)
 	active->is_active = true;
 	active->partner = passive->node.handle.obj;
 	passive->partner = active->node.handle.obj;
-	if (matchmaker)
-		return connect_to_listener(active, matchmaker,
+	if (pair_listener)
+		return connect_to_listener(active, pair_listener,
 					   (struct greeting){ .target = active->partner }, 0);
 	if (!succeeded(ibal_qp_get_addr(active->node.handle.qp, &first), "ibal_qp_get_addr") ||
 	    !succeeded(ibal_qp_get_addr(passive->node.handle.qp, &second), "ibal_qp_get_addr"))
@@ -46,7 +46,7 @@ void pairs_meet_by_address(void)
 {
 	struct listener *listener = listener_create(on_request);
 
-	matchmaker = listener->node.handle.obj;
+	pair_listener = listener->node.handle.obj;
 	node_put(&listener->node);
 }
 
@@ -60,7 +60,7 @@ void fabric_begin(void)
 		.cascade = 8,
 	};
 	regions.limit = USUAL_REGIONS;
-	matchmaker = 0;
+	pair_listener = 0;
 	if ((world.scenario->flags & NEEDS_PAIRS) && !(world.info.features & IBAL_DEV_LINK))
 		pairs_meet_by_address();
 }

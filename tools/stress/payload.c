@@ -1,10 +1,10 @@
-/* Payloads that prove themselves, in the same byte order on every host. */
+/* Self-checking payloads, in the same byte order on every host. */
 #include <endian.h>
 #include <string.h>
 
 #include "tools/stress/ledger.h"
 
-/* A changed label must show, so some bytes always follow it. */
+/* Some bytes always follow the label, so that a corrupted label is detected. */
 #define SHORTEST (sizeof(struct label) + 8)
 
 /* Its own inverse. */

@@ -27,7 +27,10 @@ static struct request *chain_add(struct chain *chain, enum ibv_wc_opcode opcode,
 	struct request *request = lane_book(chain->lane);
 	struct region *region = NULL;
 	uint32_t lkey = chain->lkey;
-	/* What a silent read or atomic has fetched is checked later, when its MR may have gone. */
+	/*
+	 * The result of an unsignaled read or atomic is checked later, when its own MR could be
+	 * gone.
+	 */
 	bool checked_late = silent && (opcode == IBV_WC_RDMA_READ || opcode == IBV_WC_FETCH_ADD);
 
 	if (!checked_late && (chain->mr || (mix.regions && one_in(mix.regions))) &&
@@ -35,7 +38,10 @@ static struct request *chain_add(struct chain *chain, enum ibv_wc_opcode opcode,
 		region = region_create(chain->pd, length, &lkey);
 	if (region)
 		request->buffer = region->memory;
-	/* The library retires a silent send unseen, and its MR may go before the ledger knows. */
+	/*
+	 * The library retires an unsignaled send without a callback, so its MR may be destroyed
+	 * before the ledger knows.
+	 */
 	if (region && !silent) {
 		region->in_use = true;
 		request->region = region;
@@ -95,7 +101,7 @@ static struct request *add_send(struct chain *chain, const struct qp *qp, enum i
 				enum ibv_wc_opcode completion, uint32_t length)
 {
 	bool returns_data = completion == IBV_WC_RDMA_READ || completion == IBV_WC_FETCH_ADD;
-	/* A lane must not fill up with sends that are never heard of again. */
+	/* Signal often enough that a lane cannot fill up with sends that are never reported. */
 	bool signaled = (!chain->quiet && one_in(4)) || lane_room(chain->lane) <= MAX_CHAIN;
 	struct request *request =
 		chain_add(chain, completion, length, qp->plan.selective && !signaled);
@@ -106,10 +112,10 @@ static struct request *add_send(struct chain *chain, const struct qp *qp, enum i
 	wr->sg_list = request->work->sge;
 	wr->num_sge = returns_data ? 1 : maybe_split(request);
 	wr->send_flags = signaled ? IBV_SEND_SIGNALED : 0;
-	/* An inline send ignores its lkey, and so holds no MR. */
+	/* An inline send ignores its lkey, so it would not delay its MR's teardown. */
 	if (!returns_data && !request->region && length <= qp->max_inline && one_in(2))
 		wr->send_flags |= IBV_SEND_INLINE;
-	/* siw cannot fence a read, and two of its QPs that fence at once stop for good. */
+	/* siw cannot fence a read, and two of its QPs that fence at the same time deadlock. */
 	if (one_in(16) && world.info.transport != IBV_TRANSPORT_IWARP)
 		wr->send_flags |= IBV_SEND_FENCE;
 	if (chain->count > 1)
@@ -148,7 +154,10 @@ static void add_message(struct chain *chain, const struct qp *qp)
 	chain->messages++;
 }
 
-/* The slot in the peer's window is that of the last request, which holds it until it is back. */
+/*
+ * Uses the slot in the peer's memory that belongs to the chain's last request, so nothing else uses
+ * it until that request completes.
+ */
 static void add_write(struct chain *chain, const struct qp *qp, bool read_back)
 {
 	struct label label = new_label(chain, qp);
@@ -281,7 +290,7 @@ int post_receives(struct qp *qp)
 				       chain_close(&chain, err, "ibal_qp_post_recv"));
 }
 
-/* It stops short of -EAGAIN, whose event would cover for a lost one on the send side. */
+/* Stops before -EAGAIN, whose IBAL_EVENT_WRITABLE could mask a lost one for the send queue. */
 void refill(struct qp *qp)
 {
 	const struct queue *queue = qp->srq ? &qp->srq->receives : &qp->receives;

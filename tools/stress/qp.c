@@ -177,7 +177,7 @@ static bool gather_parents(struct qp *qp)
 	return qp->recv_cq && (qp->srq || !plan->srq);
 }
 
-static bool equip(struct qp *qp)
+static bool finish_setup(struct qp *qp)
 {
 	struct ibal_qp_info info;
 
@@ -228,7 +228,7 @@ struct qp *qp_create(const struct qp_plan *plan)
 	}
 	if (!node_born(&qp->node, err, "ibal_qp_create"))
 		return NULL;
-	if (!equip(qp)) {
+	if (!finish_setup(qp)) {
 		node_destroy(&qp->node);
 		node_put(&qp->node);
 		return NULL;

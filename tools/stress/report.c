@@ -34,7 +34,7 @@ static const struct {
 	[GAUGE_RESIDENT] = { "resident_kib", "resident memory, KiB" },
 };
 
-/* Covers the output and the scenarios' results. A failure takes it for good. */
+/* Guards the output and the scenarios' results. fail() takes it and never releases it. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct scenario *current;
 static char device[IBAL_DEV_NAME_MAX];
@@ -105,7 +105,7 @@ void report_round_end(void)
 	pthread_mutex_unlock(&lock);
 }
 
-/* Races count for nothing where no data got through, as when the peer was never there. */
+/* Races prove nothing if no data got through, as when the peer never connected. */
 static bool raced(const struct scenario *scenario)
 {
 	if ((scenario->flags & (NEEDS_PAIRS | NEEDS_ADDRESS)) && !scenario->tallies[TALLY_PAYLOADS])
@@ -309,7 +309,7 @@ bool succeeded(int result, const char *call)
 	if (result >= 0)
 		return true;
 	if (!*ibal_last_error())
-		fail("%s gave \"%s\" and no sentence", call, strerror(-result));
+		fail("%s gave \"%s\" and no error message", call, strerror(-result));
 	if (result == -ESTALE)
 		return false;
 	if (options.faults && (result == -ENOMEM || result == -ENODEV || result == -EIO))

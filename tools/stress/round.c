@@ -11,7 +11,7 @@
 #define LONGEST_LONG_ROUND (30 * SECOND)
 #define LONGEST_STALL (700 * MILLISECOND)
 #define LEAST_ROUNDS 4
-/* On a slow machine a round runs over, up to a point, until this much has happened. */
+/* On a slow machine a round is extended, up to a limit, until it has done this much work. */
 #define LEAST_WORK 200
 #define LONGEST_OVERTIME SECOND
 /* Likewise a run, until some scenario has provoked a race. */
@@ -199,7 +199,10 @@ static void run_workers(uint64_t duration, enum ending ending)
 	if (ending != WORKERS_FIRST) {
 		expect(ibal_destroy(ending == DEVICE_FIRST ? world.dev.obj : world.al.obj), 0,
 		       "destroying the device or the instance");
-		/* Bounded: workers that ran on for ever would hide a hang from the watchdog. */
+		/*
+		 * Use a timeout: if the workers ran on for ever, the watchdog would not see a hang
+		 * here.
+		 */
 		if (!ibal_close(world.al, 100))
 			world.closed = true;
 	}
@@ -256,7 +259,7 @@ static void learn_the_device(void)
 	}
 }
 
-/* A quirk that does not exist is refused before the run, and others take features away. */
+/* Rejects an unknown quirk before the run, and finds out which features the quirks remove. */
 static void learn_the_quirks(void)
 {
 	struct ibal_dev_info info;

@@ -1,6 +1,7 @@
 /*
- * The frame of ibal-stress. A run is a series of rounds. Each opens an instance, lets the workers
- * take one scenario's actions at random, closes the instance and checks that nothing is left.
+ * The framework of ibal-stress. A run is a series of rounds. Each opens an instance, lets the
+ * workers take one scenario's actions at random, closes the instance and checks that nothing is
+ * left.
  */
 #ifndef STRESS_STRESS_H
 #define STRESS_STRESS_H
@@ -52,7 +53,8 @@ enum tally {
 	TALLY_PAYLOADS, /* checked */
 	TALLY_CONNECTIONS,
 	TALLY_FAULTS,
-	TALLY_LATE_TRIALS, /* in which a loop slept through a deadline that had been answered */
+	/* in which a loop slept through a deadline although the reply had arrived */
+	TALLY_LATE_TRIALS,
 	TALLY_DESTROYS_IN_CALLBACK,
 	TALLY_REFUSED_GETS,
 	TALLY_RECLAIMED,
@@ -80,7 +82,7 @@ enum scenario_flag {
 	NEEDS_PAIRS = 1 << 0,	/* joins QPs, by link or else by address */
 	NEEDS_ADDRESS = 1 << 1, /* listens and connects */
 	NEEDS_SRQ = 1 << 2,
-	/* Its actions wait for results, so no callback meddles and no round is cut short. */
+	/* Its actions wait for results, so no actions are injected and no round is cut short. */
 	UNDISTURBED = 1 << 3,
 	FOR_LISTEN = 1 << 4, /* runs only with --listen, in a single round */
 	FOR_CONNECT = 1 << 5,
@@ -116,12 +118,12 @@ void scenarios_check_support(void);
 void take_action(const struct action *actions);
 
 /* A file in scenarios/ ends with this, and needs only a line in local.mk besides. */
-#define SCENARIO(...)                                        \
-	static struct scenario scenario;                     \
-	__attribute__((constructor)) static void enrol(void) \
-	{                                                    \
-		scenario_register(&scenario);                \
-	}                                                    \
+#define SCENARIO(...)                                                    \
+	static struct scenario scenario;                                 \
+	__attribute__((constructor)) static void register_scenario(void) \
+	{                                                                \
+		scenario_register(&scenario);                            \
+	}                                                                \
 	static struct scenario scenario = { __VA_ARGS__ }
 
 /* ---- round.c ---- */
@@ -139,7 +141,7 @@ extern struct world {
 	uint64_t duration;     /* planned for this round */
 	bool by_fd;	       /* no dispatcher, and progress only when ibal_fd() says so */
 	atomic_bool begun;     /* the scenario is set up */
-	atomic_bool held_open; /* by the scenario, past the round's time; not for long */
+	atomic_bool held_open; /* the scenario is briefly extending the round */
 	atomic_bool closed;    /* ibal_close() has returned */
 	atomic_bool over;      /* start nothing new */
 	atomic_bool lost;      /* IBAL_EVENT_DEVICE_LOST has come */
@@ -155,7 +157,10 @@ void idle(void);
 void dawdle(void);
 /* Sleeps for a random time, which may be longer than the library's own fixed deadlines. */
 void stall(void);
-/* A real device on a starved host may run out of retries, and --faults ends QPs on purpose. */
+/*
+ * Whether a QP's end is a failure. It is not with --faults, or on a real device, which may run out
+ * of retries on a starved host.
+ */
 bool nothing_may_end(void);
 
 /* ---- faults.c ---- */
@@ -169,7 +174,7 @@ bool faults_end(void);
 
 /* ---- growth.c ---- */
 
-/* So many closing objects must be a passing state. */
+/* This many closing objects are tolerated only briefly. */
 #define BACKLOG 4096
 #define QUARTERS 4
 

@@ -48,7 +48,7 @@ void random_seed(uint64_t stream)
 
 uint64_t random_next(void)
 {
-	/* The library's own threads arrive unseeded. */
+	/* The library's own threads have no seed yet when they first get here. */
 	if (!state)
 		random_seed(~(uint64_t)next_thread());
 	state += GOLDEN;

@@ -1,6 +1,6 @@
 /*
- * Traffic among the QPs on the board. A QP is destroyed once it has done its share of work, not
- * after some time, so the same actions suit a fast device and a slow one.
+ * Traffic among the QPs in the table. A QP is destroyed after a number of requests, not after some
+ * time, so the same actions suit a fast device and a slow one.
  */
 #include "tools/stress/fabric.h"
 
@@ -9,7 +9,7 @@ static void send_on(struct node *node)
 	post_send((struct qp *)node, random_below(OP_ADD + 1));
 }
 
-static bool is_ripe(const struct qp *qp)
+static bool is_due_to_end(const struct qp *qp)
 {
 	struct ibal_qp_counters counters;
 	ibal_qp_t partner = { qp->partner };
@@ -34,7 +34,7 @@ static void retire(struct node *node)
 {
 	struct qp *qp = (struct qp *)node;
 
-	if (!qp->ready || !is_ripe(qp))
+	if (!qp->ready || !is_due_to_end(qp))
 		return;
 	if (one_in(4))
 		end(qp);

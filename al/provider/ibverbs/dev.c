@@ -132,7 +132,7 @@ static int learn_abilities(struct adapter *adapter)
 		return ibal_set_error(err, "cannot query %s: %s", info->name, ibal__strerror(err));
 	if (info->transport == IBV_TRANSPORT_IB)
 		info->features |= IBAL_DEV_IMMEDIATE;
-	/* It is the peer that invalidates, so this needs no memory windows here. */
+	/* The peer does the invalidating, so this device needs no memory windows for it. */
 	info->features |= IBAL_DEV_SEND_WITH_INV;
 	if (attr.atomic_cap != IBV_ATOMIC_NONE)
 		info->features |= IBAL_DEV_ATOMICS;
@@ -143,7 +143,7 @@ static int learn_abilities(struct adapter *adapter)
 	return 0;
 }
 
-/* Takes the device's description, and makes room for what close has to undo. */
+/* Describes the device, and allocates the state that close frees. */
 static int prepare(struct adapter *adapter, struct ibv_device *device, bool adopted)
 {
 	struct verbs_dev *dev = calloc(1, sizeof(*dev));
@@ -247,7 +247,9 @@ static int close_device(struct adapter *adapter)
 	ibal__ibverbs_events_stop(adapter);
 	if (dev->spacer)
 		ibv_destroy_cq(dev->spacer);
-	/* It frees the context whatever it returns, so there is nothing to try again. */
+	/*
+	 * ibv_close_device() frees the context whatever it returns, so there is nothing to retry.
+	 */
 	if (adapter->context && !dev->adopted)
 		ibv_close_device(adapter->context);
 	free(dev);

@@ -1,9 +1,9 @@
 /*
- * Reading a device's two event descriptors.
+ * Reads a device's completion channel and its async_fd.
  *
- * A native destroy waits until each event that was read for the object has been acknowledged. So
- * the object is whole between the two, and the layer is told there. The acknowledgement follows at
- * once, which keeps that wait short.
+ * A native destroy blocks until every event that was read for the object has been acknowledged. So
+ * the object is valid between the read and the acknowledgement, and that is when the upcall is
+ * made. The acknowledgement follows at once, which keeps such a destroy from blocking for long.
  */
 #include <fcntl.h>
 #include <pthread.h>
@@ -18,15 +18,16 @@
 #define EVENTS_PER_RUN 32
 
 /*
- * With one of these set, libibverbs frees the objects of a removed device without that wait. The
- * setting is the process's, and so is the lock that makes up for it.
+ * If one of these is set, libibverbs frees the objects of a removed device without waiting for
+ * acknowledgements, so a lock must keep destroys apart from event handling. The setting is
+ * process-wide, and so is the lock.
  */
-static const char *const hasty_variables[] = {
+static const char *const unacked_variables[] = {
 	"RDMAV_ALLOW_DISASSOC_DESTROY",
 	"MLX4_DEVICE_FATAL_CLEANUP",
 };
-static pthread_mutex_t hasty_lock = PTHREAD_MUTEX_INITIALIZER;
-static bool hasty;
+static pthread_mutex_t destroy_lock = PTHREAD_MUTEX_INITIALIZER;
+static bool frees_unacked;
 
 /*
  * The devices that read an async_fd. Two on one context would steal each other's events, and the
@@ -38,18 +39,18 @@ static struct list readers = { &readers, &readers };
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static int atfork_error;
 
-/* The parent's devices and threads are not in the child, which may open devices of its own. */
+/* The child has none of its parent's devices or threads, but may open devices of its own. */
 static void reset_in_child(void)
 {
-	pthread_mutex_init(&hasty_lock, NULL);
+	pthread_mutex_init(&destroy_lock, NULL);
 	pthread_mutex_init(&readers_lock, NULL);
 	list_init(&readers);
 }
 
 static void set_up_process(void)
 {
-	for (size_t i = 0; i < ARRAY_SIZE(hasty_variables); i++)
-		hasty = hasty || getenv(hasty_variables[i]);
+	for (size_t i = 0; i < ARRAY_SIZE(unacked_variables); i++)
+		frees_unacked = frees_unacked || getenv(unacked_variables[i]);
 	atfork_error = -pthread_atfork(NULL, NULL, reset_in_child);
 }
 
@@ -70,24 +71,26 @@ static bool become_reader(struct verbs_dev *dev, const struct ibv_context *conte
 
 bool ibal__ibverbs_guard(void)
 {
-	if (hasty)
-		pthread_mutex_lock(&hasty_lock);
-	return hasty;
+	if (frees_unacked)
+		pthread_mutex_lock(&destroy_lock);
+	return frees_unacked;
 }
 
 void ibal__ibverbs_unguard(bool guarded)
 {
 	if (guarded)
-		pthread_mutex_unlock(&hasty_lock);
+		pthread_mutex_unlock(&destroy_lock);
 }
 
-/* libibverbs leaves errno as the kernel set it, so only after an error is a query worth its cost.
+/*
+ * Even when libibverbs hides an error, it leaves errno set. So query the device only if errno is
+ * set.
  */
 int ibal__ibverbs_unmask(struct ibv_context *context, int err)
 {
 	struct ibv_device_attr attr;
 
-	if (err || !hasty || !errno)
+	if (err || !frees_unacked || !errno)
 		return err;
 	return ibv_query_device(context, &attr) == EIO ? -EIO : 0;
 }
@@ -111,7 +114,7 @@ static int pass_async_event(struct adapter *adapter)
 
 	if (ibv_get_async_event(adapter->context, &event))
 		return verbs_errno();
-	/* A host that lets us take its events gives up those of its own objects. */
+	/* With take_events, the application loses the events of its own objects. */
 	(void)adapter_async_event(adapter, &event);
 	ibv_ack_async_event(&event);
 	return 0;
@@ -160,7 +163,7 @@ static void on_async_fd(void *arg, unsigned reasons)
 	pass_events(adapter, &dev->async, pass_async_event);
 }
 
-/* Returns 1 if that changed the descriptor, 0 if not, or -errno. */
+/* Returns 1 if the descriptor's mode changed, 0 if not, or -errno. */
 static int set_blocking(int fd, bool blocking)
 {
 	int flags = fcntl(fd, F_GETFL);
@@ -179,7 +182,7 @@ static int fail(const struct adapter *adapter, int err, const char *step)
 
 /*
  * The CQs of a removed device cannot be destroyed, so libibverbs never frees them or their channel.
- * The descriptor, at least, need not be lost with them.
+ * In that case, at least close the channel's descriptor.
  */
 void ibal__ibverbs_close_channel(struct ibv_comp_channel *channel)
 {
@@ -205,7 +208,7 @@ int ibal__ibverbs_open_channel(struct adapter *adapter, struct ibv_comp_channel 
 	return 0;
 }
 
-/* Its one CQ is pinned, so no destroy can be under way. */
+/* The channel's only CQ is pinned, so no destroy can be in progress. */
 int ibal__ibverbs_read_channel(struct ibv_comp_channel *channel)
 {
 	struct ibv_cq *cq;
@@ -242,7 +245,10 @@ static int start_async(struct adapter *adapter, struct verbs_dev *dev)
 	if (changed < 0)
 		return fail(adapter, changed, "set up the event descriptor");
 	dev->async_was_blocking = changed && dev->adopted;
-	/* A closing QP on an SRQ waits for an event. */
+	/*
+	 * Keep running while the device closes, because a closing QP on an SRQ waits for its
+	 * last-WQE event.
+	 */
 	ibal_task_init(&dev->async, adapter->object, IBAL_TASK_WHILE_CLOSING, on_async_fd, adapter);
 	return ibal_task_watch(&dev->async, adapter->context->async_fd, IBAL_TASK_READABLE);
 }

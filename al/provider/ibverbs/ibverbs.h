@@ -11,7 +11,8 @@
 struct verbs_dev {
 	const struct vendor *vendor;
 	bool adopted;
-	bool async_was_blocking; /* and is the host's, so it has to be given back that way */
+	/* async_fd is the application's, so its blocking mode must be restored */
+	bool async_was_blocking;
 	struct ibv_comp_channel *channel;
 	struct ibv_cq *spacer;
 	struct ibal_task completions, async;
@@ -21,7 +22,8 @@ struct verbs_dev {
 
 /* How one vendor's adapters differ from what they report, and from the specification. */
 struct vendor {
-	uint32_t id;			      /* a device's name is the administrator's choice */
+	/* matched by vendor_id, because an administrator can rename a device */
+	uint32_t id;
 	unsigned traits;		      /* enum adapter_trait */
 	unsigned false_features;	      /* enum ibal_dev_feature: reported, but not usable */
 	uint8_t max_send_sge, max_recv_sge;   /* as in struct adapter */
@@ -55,10 +57,13 @@ void ibal__ibverbs_events_stop(struct adapter *adapter);
 int ibal__ibverbs_open_channel(struct adapter *adapter, struct ibv_comp_channel **channel);
 int ibal__ibverbs_read_channel(struct ibv_comp_channel *channel);
 void ibal__ibverbs_close_channel(struct ibv_comp_channel *channel);
-/* Keeps the destroy of a CQ, QP or SRQ apart from the reading of events, where that is needed. */
+/* Bracket the destroy of a CQ, QP or SRQ, to exclude the reading of events where that is needed. */
 bool ibal__ibverbs_guard(void);
 void ibal__ibverbs_unguard(bool guarded);
-/* A destroy's result, with the EIO that libibverbs can be told to hide. Clear errno before it. */
+/*
+ * Returns a destroy's result, restoring the EIO that libibverbs can be configured to hide. Clear
+ * errno before the destroy.
+ */
 int ibal__ibverbs_unmask(struct ibv_context *context, int err);
 
 /* uevents.c */

@@ -36,7 +36,9 @@ static struct ibv_qp *create_without_scatter(void *libmlx5, struct ibv_pd *pd,
 
 struct ibv_qp *ibal__mlx5_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr)
 {
-	/* libibverbs has loaded it if this is its device, so no program has to link it. */
+	/*
+	 * If this is an mlx5 device, libibverbs has loaded libmlx5, so no program has to link it.
+	 */
 	void *libmlx5 = attr->srq ? dlopen("libmlx5.so.1", RTLD_LAZY | RTLD_NOLOAD) : NULL;
 	/* mlx4 has the same vendor_id. */
 	const bool is_mlx5 = libmlx5 && FIND(libmlx5, mlx5dv_is_supported)(pd->context->device);

@@ -140,7 +140,7 @@ int ibal__ibverbs_create_qp(struct adapter *adapter, struct ibv_pd *pd,
 	return *qp ? 0 : verbs_errno();
 }
 
-/* As it stops a QP, siw may send the peer its reason. */
+/* When siw stops a QP it may send the peer a Terminate, which can raise SIGPIPE. */
 static struct sigpipe_shield shield_for(const struct ibv_qp *qp)
 {
 	return ibal__sigpipe_raise_shield(qp->context->device->transport_type ==

@@ -52,10 +52,10 @@ static const struct vendor vendors[] = {
 
 const struct vendor *ibal__ibverbs_vendor(uint32_t id)
 {
-	static const struct vendor by_the_book;
+	static const struct vendor no_quirks;
 
 	for (size_t i = 0; i < ARRAY_SIZE(vendors); i++)
 		if (vendors[i].id == id)
 			return &vendors[i];
-	return &by_the_book;
+	return &no_quirks;
 }

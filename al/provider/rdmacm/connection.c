@@ -18,13 +18,15 @@
 #include "complib/thread.h"
 #include "complib/util.h"
 
-/* For each of address and route. A neighbour that is silent this long is unreachable. */
+/* The timeout for resolving the address, and again for the route. */
 #define RESOLVE_MS 5000
 #define EVENTS_PER_TURN 8
 #define WHY_SIZE 160
-/* Data often overtakes the ready-to-use message, which counts as lost only after this long. */
+/*
+ * Data often overtakes the ready-to-use (RTU) message, so treat that as lost only after this long.
+ */
 #define READY_TO_USE_MS 20
-/* librdmacm picks a source port without asking TCP, from which siw then needs it too. */
+/* librdmacm picks a source port without checking that it is free in TCP, which siw also needs. */
 #define PORT_ATTEMPTS 32
 /* With ADAPTER_DESTROY_AWAITS_CLOSE, the driver resets a connection that has not closed in 60 s. */
 #define SLOWEST_CLOSE_MS 65000
@@ -39,13 +41,13 @@ enum phase {
 };
 
 /*
- * rdma_notify() leaves it to a worker of the kernel to cancel the repeats of the accept. If a
+ * rdma_notify() leaves it to a kernel worker to cancel the retransmissions of the accept. If a
  * disconnect comes first, nothing cancels them, and destroying the id blocks for over a minute.
  */
 enum notice {
 	NOTICE_NONE,
-	NOTICE_GIVEN,  /* so no disconnect until the next event */
-	NOTICE_BARRED, /* by hang_up */
+	NOTICE_GIVEN,  /* rdma_notify() was called, so do not disconnect until the next event */
+	NOTICE_BARRED, /* hang_up came first, so do not call rdma_notify() */
 };
 
 struct connection {
@@ -64,7 +66,7 @@ struct connection {
 	unsigned ports_tried;
 };
 
-/* The kernel says no more than that the peer is unreachable, even if our own port is down. */
+/* The kernel only reports that the peer is unreachable, so add a note if our own port is down. */
 static void report_end(const struct connection *c, struct cm_end end)
 {
 	struct adapter *adapter = c->conn->adapter;
@@ -151,7 +153,7 @@ static int start_helper(struct connection *c)
 	return err;
 }
 
-/* What rdma_connect() gave, once; 0 at any other time. */
+/* Returns the result of rdma_connect() once, when the thread has finished; otherwise 0. */
 static int join_helper_if_done(struct connection *c)
 {
 	if (!c->has_helper || !load_acquire(&c->helper_done))
@@ -192,7 +194,7 @@ static void resolve_address(struct connection *c)
 		fail(c, "rdma_resolve_addr", -errno);
 }
 
-/* An id keeps its port, so it takes a new one. Nothing has reached the peer, or the QP, yet. */
+/* An id cannot change its port, so create a new id. Nothing has reached the peer or the QP yet. */
 static bool try_another_port(struct connection *c, int err)
 {
 	struct rdma_cm_id *id;
@@ -212,7 +214,7 @@ static bool try_another_port(struct connection *c, int err)
 	return true;
 }
 
-static void hear_helper(struct connection *c)
+static void check_helper(struct connection *c)
 {
 	const int err = join_helper_if_done(c);
 
@@ -324,7 +326,7 @@ static void connection_over(struct connection *c, const struct rdmacm_event *eve
 {
 	struct cm_end end;
 
-	/* Only a peer that was connected can ask to disconnect, so its last message was lost. */
+	/* Only a connected peer can ask to disconnect, so its ready-to-use message was lost. */
 	if (event->type == RDMA_CM_EVENT_DISCONNECTED && c->passive && !c->iwarp &&
 	    c->phase == PHASE_HANDSHAKE)
 		established(c, event);
@@ -358,7 +360,7 @@ static int next_event(struct connection *c, struct rdmacm_event *event)
 	return err;
 }
 
-/* The task and hang_up can compete for it. */
+/* The task and hang_up can race here; the first one decides. */
 static bool decide_notice(struct connection *c, enum notice notice)
 {
 	enum notice none = NOTICE_NONE;
@@ -372,7 +374,7 @@ static void run(void *arg, unsigned reasons)
 	struct rdmacm_event event;
 	int err = 0;
 
-	hear_helper(c);
+	check_helper(c);
 	for (int i = 0; i < EVENTS_PER_TURN && !err; i++) {
 		err = next_event(c, &event);
 		if (!err)
@@ -380,7 +382,7 @@ static void run(void *arg, unsigned reasons)
 	}
 	if (err && err != -EAGAIN)
 		fail(c, "rdma_get_cm_event", err);
-	/* After the events, which may say that the peer has given up. */
+	/* Accept only after reading the events, which may say that the peer has given up. */
 	else if (c->phase == PHASE_REQUESTED)
 		answer_request(c);
 	else if ((reasons & IBAL_TASK_TIMER) && c->phase == PHASE_HANDSHAKE &&
@@ -444,7 +446,10 @@ int ibal__rdmacm_accept(struct cm_conn *conn, struct cm_request *request)
 	if (err)
 		return err;
 	c = conn->private;
-	/* iWARP drivers negotiate these themselves, and differ in whose view their event gives. */
+	/*
+	 * iWARP drivers negotiate these themselves, and disagree on which end's view the event
+	 * gives.
+	 */
 	if (!c->iwarp) {
 		path->initiator_depth =
 			(uint8_t)min_u32(path->initiator_depth, native->initiator_depth);
@@ -463,7 +468,8 @@ bool ibal__rdmacm_has_input(struct cm_conn *conn)
 	return cm_fd_is_readable(c->channel_fd);
 }
 
-/* Unless it is told, the kernel raises ESTABLISHED only after it has repeated the accept, in 4 s.
+/*
+ * Without rdma_notify(), the kernel raises ESTABLISHED only after it has resent the accept, in 4 s.
  */
 void ibal__rdmacm_heard_peer(struct cm_conn *conn)
 {
@@ -474,9 +480,9 @@ void ibal__rdmacm_heard_peer(struct cm_conn *conn)
 }
 
 /*
- * On iWARP a disconnect is the orderly close, and the move to the error state the abrupt one. The
- * InfiniBand CM has only the one way, which also answers a peer's disconnect; in a state where it
- * does not apply it just fails, and destroying the id tells the peer.
+ * On iWARP, rdma_disconnect() is the graceful close, and moving the QP to the error state is the
+ * abrupt one. The InfiniBand CM has only rdma_disconnect(), which also answers a peer's disconnect.
+ * In a state where it does not apply it just fails, and destroying the id tells the peer.
  */
 void ibal__rdmacm_hang_up(struct cm_conn *conn, int cause)
 {
@@ -494,7 +500,7 @@ void ibal__rdmacm_hang_up(struct cm_conn *conn, int cause)
 	ibal__sigpipe_lower_shield(shield);
 }
 
-/* Once the task has stopped, the events only say how far the kernel has got. */
+/* Once the task has stopped, events are read only to track the phase. */
 static void follow_events(struct connection *c)
 {
 	struct rdmacm_event event;
@@ -515,7 +521,10 @@ static bool must_wait(const struct connection *c, bool force)
 {
 	if (!c->iwarp)
 		return c->phase == PHASE_HANDSHAKE && c->notice == NOTICE_GIVEN && !force;
-	/* The kernel sends the event that ends a handshake once it has stopped blocking. */
+	/*
+	 * The kernel sends the event that ends a handshake only once a destroy would no longer
+	 * block.
+	 */
 	if (c->phase == PHASE_HANDSHAKE)
 		return true;
 	if (c->phase != PHASE_ESTABLISHED || !c->conn->close_needs_qp)
@@ -525,7 +534,7 @@ static bool must_wait(const struct connection *c, bool force)
 	return !force;
 }
 
-/* An id holds its port, and a caller who chose the source port may need it again at once. */
+/* An id keeps its port in use, and a caller who chose the source port may need it again at once. */
 static bool may_linger(const struct connection *c)
 {
 	return !c->iwarp && c->phase == PHASE_ESTABLISHED &&
@@ -545,7 +554,7 @@ int ibal__rdmacm_close(struct cm_conn *conn, bool force)
 		return -EAGAIN;
 	if (c->phase == PHASE_REQUESTED)
 		ibal__rdmacm_refuse(c->id, NULL);
-	/* Again, since it did nothing in hang_up if the handshake finished after that. */
+	/* Disconnect again: the call in hang_up did nothing if the handshake finished after it. */
 	if (may_linger(c) && !rdma_disconnect(c->id))
 		ibal__rdmacm_linger(conn->adapter, c->id);
 	else

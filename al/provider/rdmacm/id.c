@@ -8,8 +8,9 @@
 #include "al/provider/rdmacm/rdmacm.h"
 
 /*
- * librdmacm holds a context of its own on each device, and the kernel's removal waits for it. It
- * lets go with the device's last id, but only if it has listed the devices since.
+ * librdmacm keeps its own context open on each device, and the kernel's removal waits for that. It
+ * closes the context with the device's last id, but only if the devices have been listed since the
+ * removal.
  */
 static void notice_removal(void)
 {
@@ -57,7 +58,7 @@ int ibal__rdmacm_open_id(struct rdma_cm_id **id)
 	return 0;
 }
 
-/* A listening id takes the requests with it that nobody has read, and they are rejected. */
+/* Destroying a listening id also rejects the requests that have not been read. */
 void ibal__rdmacm_destroy_id(struct rdma_cm_id *id)
 {
 	const struct sigpipe_shield shield = ibal__sigpipe_raise_shield(true);

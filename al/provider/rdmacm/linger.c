@@ -100,7 +100,7 @@ static void release(struct adapter_cm_state *base)
 	free(all);
 }
 
-/* Made at first use, for which two threads can compete. NULL without memory. */
+/* Created on first use, for which two threads can race. NULL if out of memory. */
 static struct lingering_ids *lingering_ids_of(struct adapter *adapter)
 {
 	struct adapter_cm_state *found = adapter->cm_state;

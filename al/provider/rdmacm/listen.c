@@ -8,50 +8,55 @@
 #include "al/provider/rdmacm/rdmacm.h"
 
 /*
- * The kernel tells a wildcard listener nothing when a device goes, and rxe and siw tell nobody
- * else. So it keeps an idle id on each device, in its own channel.
+ * The kernel does not tell a wildcard listener when a device is removed, and on rxe and siw no
+ * other event reports it. So the listener binds an idle id to each device, on its own channel, just
+ * to get that event.
  */
-struct lookout {
+struct removal_watch {
 	struct rdma_cm_id *id;
-	struct lookout *next;
+	struct removal_watch *next;
 };
 
 struct listening {
 	struct rdma_cm_id *id;
 	struct rdma_cm_id *twin; /* for IPv4, beside the IPv6 wildcard */
-	struct lookout *lookouts;
-	/* For the next request. Opened first, so that without descriptors a request just waits. */
+	struct removal_watch *removal_watches;
+	/*
+	 * The channel for the next request. It is opened first, so that if descriptors run out, the
+	 * request waits in the kernel.
+	 */
 	struct rdma_event_channel *spare;
 };
 
-static bool has_lookout(const struct listening *listening, const struct ibv_context *device)
+static bool has_removal_watch(const struct listening *listening, const struct ibv_context *device)
 {
-	for (const struct lookout *each = listening->lookouts; each; each = each->next)
+	for (const struct removal_watch *each = listening->removal_watches; each; each = each->next)
 		if (each->id->verbs == device)
 			return true;
 	return false;
 }
 
-static void post_lookout(struct listening *listening, union cm_address address)
+static void add_removal_watch(struct listening *listening, union cm_address address)
 {
-	struct lookout *lookout = NULL;
+	struct removal_watch *removal_watch = NULL;
 	struct rdma_cm_id *id;
 
 	if (address.any.sa_family == AF_UNSPEC ||
 	    rdma_create_id(listening->id->channel, &id, NULL, RDMA_PS_TCP))
 		return;
-	if (!rdma_bind_addr(id, &address.any) && id->verbs && !has_lookout(listening, id->verbs))
-		lookout = malloc(sizeof(*lookout));
-	if (!lookout) {
+	if (!rdma_bind_addr(id, &address.any) && id->verbs &&
+	    !has_removal_watch(listening, id->verbs))
+		removal_watch = malloc(sizeof(*removal_watch));
+	if (!removal_watch) {
 		ibal__rdmacm_destroy_id(id);
 		return;
 	}
-	*lookout = (struct lookout){ id, listening->lookouts };
-	listening->lookouts = lookout;
+	*removal_watch = (struct removal_watch){ id, listening->removal_watches };
+	listening->removal_watches = removal_watch;
 }
 
 /* Listening works without them, so a failure here is no error. */
-static void post_lookouts(struct listening *listening)
+static void add_removal_watches(struct listening *listening)
 {
 	struct ifaddrs *list;
 
@@ -59,23 +64,23 @@ static void post_lookouts(struct listening *listening)
 		return;
 	for (const struct ifaddrs *each = list; each; each = each->ifa_next)
 		if (each->ifa_addr)
-			post_lookout(listening, ibal__address_of(each->ifa_addr));
+			add_removal_watch(listening, ibal__address_of(each->ifa_addr));
 	freeifaddrs(list);
 }
 
-/* Dismisses the one with this id, or all for NULL. */
-static void dismiss_lookouts(struct listening *listening, const struct rdma_cm_id *id)
+/* Destroys the one with this id, or all if id is NULL. */
+static void drop_removal_watches(struct listening *listening, const struct rdma_cm_id *id)
 {
-	for (struct lookout **link = &listening->lookouts; *link;) {
-		struct lookout *lookout = *link;
+	for (struct removal_watch **link = &listening->removal_watches; *link;) {
+		struct removal_watch *removal_watch = *link;
 
-		if (id && lookout->id != id) {
-			link = &lookout->next;
+		if (id && removal_watch->id != id) {
+			link = &removal_watch->next;
 			continue;
 		}
-		*link = lookout->next;
-		ibal__rdmacm_destroy_id(lookout->id);
-		free(lookout);
+		*link = removal_watch->next;
+		ibal__rdmacm_destroy_id(removal_watch->id);
+		free(removal_watch);
 	}
 }
 
@@ -118,7 +123,7 @@ static int bind_and_listen(struct listening *listening, struct cm_port *port, in
 
 static void free_listening(struct listening *listening)
 {
-	dismiss_lookouts(listening, NULL);
+	drop_removal_watches(listening, NULL);
 	if (listening->twin)
 		ibal__rdmacm_destroy_id(listening->twin);
 	if (listening->id)
@@ -143,7 +148,7 @@ int ibal__rdmacm_listen(struct cm_port *port, int backlog)
 		return err;
 	}
 	if (ibal__address_is_wildcard(&port->address))
-		post_lookouts(listening);
+		add_removal_watches(listening);
 
 	ibal__address_set_port(&port->address, ntohs(rdma_get_src_port(listening->id)));
 	snprintf(port->device, sizeof(port->device), "%s", ibal__rdmacm_device_name(listening->id));
@@ -188,7 +193,8 @@ int ibal__rdmacm_take(struct cm_port *port, struct cm_request *request)
 	int err = listening->spare ? 0 : ibal__rdmacm_open_channel(&listening->spare);
 
 	if (err)
-		return err == -ENODEV ? -ENOENT : err; /* -ENODEV would have to name one */
+		/* to the caller, -ENODEV means a named device */
+		return err == -ENODEV ? -ENOENT : err;
 	/* librdmacm itself rejects a request that it has no memory for. */
 	shield = ibal__sigpipe_raise_shield(true);
 	err = ibal__rdmacm_next_event(listening->id->channel, &event);
@@ -198,14 +204,14 @@ int ibal__rdmacm_take(struct cm_port *port, struct cm_request *request)
 		return err;
 	if (event.type == RDMA_CM_EVENT_CONNECT_REQUEST)
 		return adopt_request(listening, &event, request);
-	/* A lookout's event is no news: a wildcard listens on every device already. */
+	/* Ignore ADDR_CHANGE on the other ids: a wildcard listens on every device already. */
 	if (event.type == RDMA_CM_EVENT_ADDR_CHANGE && event.id == listening->id)
 		return -EREMCHG;
 	if (event.type != RDMA_CM_EVENT_DEVICE_REMOVAL)
 		return -ECONNABORTED;
 	snprintf(request->device, sizeof(request->device), "%s",
 		 ibal__rdmacm_device_name(event.id));
-	dismiss_lookouts(listening, event.id);
+	drop_removal_watches(listening, event.id);
 	return -ENODEV;
 }
 
@@ -213,7 +219,7 @@ int ibal__rdmacm_take(struct cm_port *port, struct cm_request *request)
 void ibal__rdmacm_refresh(struct cm_port *port)
 {
 	if (ibal__address_is_wildcard(&port->address))
-		post_lookouts(port->private);
+		add_removal_watches(port->private);
 }
 
 void ibal__rdmacm_unlisten(struct cm_port *port)

@@ -66,7 +66,7 @@ static void adjust_rtr(struct ibv_qp_attr *attr, const struct ibal_path *path)
 	attr->min_rnr_timer = QP_MIN_RNR_TIMER;
 }
 
-/* The handshake would have each end retry as its peer asks, but a QP's path is its own. */
+/* The handshake would make each end use its peer's retry counts. Use the QP's own instead. */
 static void adjust_rts(struct ibv_qp_attr *attr, const struct ibal_path *path)
 {
 	if (path->set & IBAL_PATH_TIMEOUT)

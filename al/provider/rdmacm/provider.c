@@ -1,4 +1,4 @@
-/* The table. */
+/* The cm_provider table for librdmacm. */
 #include "al/provider/rdmacm/rdmacm.h"
 
 /* What the InfiniBand CM's messages have room for, less rdma_cm's own header in a request. */
@@ -18,7 +18,7 @@ static size_t max_private_data(const struct adapter *adapter, enum cm_message me
 	return ib_private_data[message];
 }
 
-/* The kernel reports only whole requests. */
+/* The kernel reports only complete requests. */
 static int read_request(struct cm_request *request)
 {
 	(void)request;

@@ -18,7 +18,7 @@
 #define RDMACM_DENIED \
 	"permission denied; if the process has changed its credentials, do that before ibal_open"
 
-/* What outlasts the acknowledgement of an event. */
+/* A copy of an event, which stays valid after the event is acknowledged. */
 struct rdmacm_event {
 	enum rdma_cm_event_type type;
 	int status;

@@ -8,7 +8,7 @@
 /* Freeing a block takes tens of microseconds, and the dispatcher has other work. */
 #define FREED_PER_RUN 16
 
-/* free() alone keeps the pages, unless the block is a mapping of its own or ends the heap. */
+/* free() alone keeps the pages resident, unless the block has its own mapping or ends the heap. */
 static void free_block(void *block)
 {
 	const size_t page = (size_t)sysconf(_SC_PAGESIZE);

@@ -1,7 +1,7 @@
 /*
- * The large blocks of private memory that a device's connections borrow while they have bytes in
- * hand. An idle connection therefore has none, and a busy one allocates none. Blocks that nobody
- * has needed for a second go back to the system.
+ * A device's pool of large buffers. A connection takes a block only while it has bytes to send or
+ * parse, so an idle connection has none, and a busy one makes no allocations. Blocks that have been
+ * unused for a second are returned to the system.
  */
 #ifndef AL_PROVIDER_SOFT_BLOCKS_H
 #define AL_PROVIDER_SOFT_BLOCKS_H
@@ -16,7 +16,7 @@
 
 struct soft_blocks {
 	struct lock lock;  /* innermost */
-	struct list spare; /* the last to come back is first, being warm */
+	struct list spare; /* LIFO, so that the block reused is the likeliest to be in cache */
 	uint32_t count;
 	uint32_t unneeded; /* the lowest that count has been since the timer was set */
 	bool timer_set;

@@ -2,8 +2,8 @@
 #include "al/provider/soft/parts.h"
 
 /*
- * A transport may be in the midst of anything here, so the QP is only marked, and fails when the
- * transport or the device's task next looks. What finishes meanwhile counts as flushed.
+ * The transport may be in the middle of any operation here, so only mark the QP. It fails when the
+ * transport or the device's task next checks. Requests that finish meanwhile are flushed.
  */
 static void inject_status(struct soft_qp *qp, struct soft_entry *entry)
 {

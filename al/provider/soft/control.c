@@ -5,7 +5,10 @@
 
 #define MAX_ERRNO 4095
 
-/* obj is pinned, and stays so only on success. A missing native means another type of handle. */
+/*
+ * The caller has pinned obj; on failure this unpins it. context is NULL for a handle of the wrong
+ * type.
+ */
 static int require_soft(ibal_obj_t obj, const struct ibv_context *context)
 {
 	if (context && context->ops.poll_cq == ibal__soft_poll_cq)

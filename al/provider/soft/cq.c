@@ -4,7 +4,7 @@
 
 #include "al/provider/soft/parts.h"
 
-/* How far back an entry looks for reads to overtake. */
+/* How many earlier entries are searched for reads to overtake. */
 #define REORDER_WINDOW 64
 
 static inline struct soft_entry *entry_at(const struct soft_cq *cq, uint32_t index)
@@ -12,7 +12,7 @@ static inline struct soft_entry *entry_at(const struct soft_cq *cq, uint32_t ind
 	return &cq->ring[(cq->head + index) & cq->mask];
 }
 
-/* Whether an entry that comes into sight raises an event, which uses up the arming. */
+/* Whether an entry that becomes visible raises an event. If so, this disarms the CQ. */
 static inline bool raises_event(struct soft_cq *cq, const struct soft_entry *entry)
 {
 	if (cq->armed != SOFT_ARMED && (cq->armed != SOFT_ARMED_SOLICITED || !entry->urgent))
@@ -107,7 +107,9 @@ int ibal__soft_destroy_cq(struct ibv_cq *native)
 	return soft_destroyed(dev);
 }
 
-/* Tells an armed CQ of entries that have just come into sight. The CQ is locked. */
+/*
+ * Raises an event, if the CQ is armed, for entries that have just become visible. The CQ is locked.
+ */
 static void announce(struct soft_cq *cq, uint32_t from)
 {
 	for (uint32_t i = from; i < load_relaxed(&cq->count); i++) {
@@ -141,8 +143,8 @@ static NOINLINE void overtake_reads(struct soft_cq *cq, uint32_t index)
 }
 
 /*
- * Returns how many of the first count entries the poll gets. An overtaken one arrives just too late
- * for the poll that takes those ahead of it.
+ * Returns how many of the first count entries the poll gets. An entry that was overtaken is
+ * withheld from the poll that returns those ahead of it.
  */
 static NOINLINE uint32_t poll_with_quirks(struct soft_cq *cq, uint32_t count)
 {
@@ -223,7 +225,10 @@ int ibal__soft_poll_cq(struct ibv_cq *native, int count, struct ibv_wc *wc)
 		taken = poll_with_quirks(cq, taken);
 	for (uint32_t i = 0; i < taken; i++)
 		wc[i] = entry_at(cq, i)->wc;
-	/* Starting again whenever it runs dry keeps a large ring out of the processor's cache. */
+	/*
+	 * Restart at index 0 whenever the CQ is empty, so that little of a large ring occupies
+	 * cache.
+	 */
 	cq->head = taken == waiting + cq->hidden ? 0 : cq->head + taken;
 	store_relaxed(&cq->count, waiting - taken);
 	lock_release(&cq->lock);

@@ -1,14 +1,15 @@
 /*
- * Polling an empty CQ drives its QPs' connections. A lone one is simply asked. Where there are
- * several, they are parked in an epoll set, so that idle ones cost a poll nothing. A CQ that is
- * served by events leaves all this to the dispatcher, and never makes the set.
+ * Polling an empty CQ also does the socket I/O of its QPs. With one QP, the poll just tries its
+ * socket. With several, their sockets are put ("parked") in an epoll set, so that idle ones cost
+ * nothing. A CQ that is used through events leaves all this to the dispatcher, and never creates
+ * the set.
  */
 #include <sys/epoll.h>
 #include <unistd.h>
 
 #include "al/provider/soft/parts.h"
 
-/* They take turns, so that a poll stays bounded. */
+/* QPs are served round-robin, so that a poll does a bounded amount of work. */
 #define QPS_PER_POLL 8
 
 static int control(const struct soft_cq *cq, int op, struct soft_qp *qp)
@@ -30,7 +31,7 @@ void ibal__soft_qp_await(struct soft_qp *qp, int fd, uint32_t events)
 	}
 }
 
-/* A QP that cannot be parked, for want of a descriptor or of memory, keeps taking its turn. */
+/* A QP that cannot be parked, for lack of a descriptor or memory, stays in the round-robin list. */
 static bool park(struct soft_cq *cq, struct soft_polled *polled)
 {
 	if (load_relaxed(&cq->polled_count) == 1 || !polled->qp->awaited)
@@ -81,9 +82,7 @@ static void drive_ready(const struct soft_cq *cq)
 
 void ibal__soft_cq_progress(struct soft_cq *cq)
 {
-	/*
-	 * The poll that ends a drain, or follows an arming, comes from one who is about to sleep.
-	 */
+	/* Skip the first empty poll after an arming or an event: its caller is about to sleep. */
 	if (load_relaxed(&cq->follows_events)) {
 		store_relaxed(&cq->follows_events, false);
 		return;

@@ -39,7 +39,10 @@ int ibal__soft_draw_fault(struct soft_dev *dev, enum ibal_soft_call call, uint64
 	struct soft_faults *faults = &dev->faults;
 	int err;
 
-	/* Nobody retries on a device that has gone, so a refused destroy would be a leak. */
+	/*
+	 * Destroys succeed on a device that has gone: nobody would retry them, so a failure would
+	 * leak.
+	 */
 	if (dev->gone)
 		return call <= IBAL_SOFT_MODIFY ? -EIO : 0;
 	pthread_mutex_lock(&faults->lock);

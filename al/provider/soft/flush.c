@@ -63,7 +63,7 @@ void ibal__soft_qp_flush_again(struct soft_qp *qp)
 		start_flush(qp);
 }
 
-/* A linked message arrives all at once, so make believe that the next one had begun. */
+/* A linked message arrives all at once, so pretend that the next one had begun to arrive. */
 static void lose_srq_buffer(struct soft_qp *qp)
 {
 	if (qp->has_received)

@@ -2,8 +2,8 @@
  * The transport that joins two QPs of one process: finding the peer, and waiting for it. The
  * transport in remote/ uses the same waits, and ends a QP in the same ways.
  *
- * A send runs to its end inside the post, or inside the peer's call that lets it proceed. Nothing
- * is ever under way when the next one starts, which satisfies every fence.
+ * A send runs to its end inside the post, or inside the peer's call that lets it proceed. No send
+ * is ever in progress when the next one starts, which satisfies every fence.
  */
 #include <limits.h>
 #include <string.h>
@@ -25,7 +25,7 @@ static uint64_t rnr_delay_ns(uint8_t code)
 	return (RNR_TIMER_UNIT_NS * (2 + step % 2)) << (step / 2 - 1);
 }
 
-/* Whether the oldest send may go on waiting. Its time starts at the first call. */
+/* Whether the oldest send may keep waiting. Its time limit starts at the first call. */
 static bool may_wait(struct soft_qp *qp, uint64_t limit_ns)
 {
 	uint64_t now = ibal_now();
@@ -168,7 +168,7 @@ static void refilled(struct soft_qp *qp)
 		kick(qp->link.peer);
 }
 
-/* As on a wire, the peer finds out only if it has something to send. */
+/* As on a real fabric, the peer finds out only when it has something to send. */
 static void shutdown_link(struct soft_qp *qp)
 {
 	struct soft_qp *peer = qp->link.peer;

@@ -1,9 +1,9 @@
 /*
  * Protection domains, memory regions and the checking of keys.
  *
- * Memory is only ever reached under the lock of a QP. So a look-up writes nothing shared, and
- * whoever unpublishes a region waits out its users by passing through the locks of the QPs that
- * have looked a key up since the last time.
+ * Registered memory is accessed only under a QP's lock, so a key lookup writes nothing shared. As
+ * in RCU, a thread that removes a region then waits for its readers: it takes and releases the lock
+ * of each QP that has looked up a key since the last such wait.
  */
 #include <errno.h>
 #include <stdlib.h>
@@ -48,8 +48,8 @@ int ibal__soft_dealloc_pd(struct ibv_pd *pd)
 }
 
 /*
- * An adapter pins the pages, and so refuses those that are unmapped or protected. Do as much, or
- * that mistake would crash inside some peer's post. A kernel that cannot tell is given the benefit.
+ * A real adapter pins the pages, and so refuses unmapped or protected ones. Do the same, or that
+ * mistake would crash inside a peer's post. If the kernel is too old to check, accept the pages.
  */
 static int fault_in(void *addr, size_t length, unsigned access)
 {
@@ -164,7 +164,7 @@ enum soft_denial ibal__soft_map_remote(struct soft_qp *qp, uint32_t rkey, uint64
 
 	if (likely(denial != SOFT_NO_SUCH_KEY))
 		return denial;
-	denial = ibal__soft_see_through(qp, &rkey, &addr, length, access);
+	denial = ibal__soft_resolve_window(qp, &rkey, &addr, length, access);
 	/* The window's rights count, and not the MR's. */
 	return denial ? denial : map(qp, qp->ibv.pd, rkey, addr, length, 0, memory);
 }

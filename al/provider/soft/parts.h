@@ -38,7 +38,10 @@ void ibal__soft_unwatch(struct provider_watch *watch);
 uint64_t ibal__soft_rng_next(uint64_t *rng);
 int ibal__soft_draw_fault(struct soft_dev *dev, enum ibal_soft_call call, uint64_t *rng);
 enum ibv_wc_status ibal__soft_draw_status(struct soft_qp *qp, enum soft_queue queue);
-/* Sleeps for as long as the word "slow" says. Call it with no lock held: the data path goes on. */
+/*
+ * Sleeps for the time set by the word "slow". Call it with no lock held, so that the data path goes
+ * on.
+ */
 void ibal__soft_slow_call(const struct soft_dev *dev);
 
 /* mem.c */
@@ -52,8 +55,8 @@ int ibal__soft_dereg_mr(struct ibv_mr *native);
 int ibal__soft_alloc_mw(struct ibv_pd *pd, struct ibv_mw **native);
 int ibal__soft_dealloc_mw(struct ibv_mw *native);
 /* Checks a peer's access to a window, and replaces the key and the address by those of its MR. */
-enum soft_denial ibal__soft_see_through(struct soft_qp *qp, uint32_t *key, uint64_t *addr,
-					uint64_t length, unsigned access);
+enum soft_denial ibal__soft_resolve_window(struct soft_qp *qp, uint32_t *key, uint64_t *addr,
+					   uint64_t length, unsigned access);
 
 /* cq.c */
 int ibal__soft_create_cq(struct adapter *adapter, int size, int comp_vector,
@@ -114,9 +117,12 @@ void ibal__soft_link_init(struct soft_qp *qp);
 void ibal__soft_link_join(struct soft_qp *qp, const union ibv_gid *gid, uint32_t qp_num);
 /* Fails a QP of any transport, and its linked peer. */
 void ibal__soft_link_cut(struct soft_qp *qp);
-/* Whether the oldest send, which has met this status, waits. If so, the link's timer is set. */
+/*
+ * Whether the oldest send, which got this status, may wait for a retry. If so, sets the link's
+ * timer.
+ */
 bool ibal__soft_link_may_retry(struct soft_qp *qp, enum ibv_wc_status status, uint8_t rnr_timer);
-/* Completes the oldest send, which has met this status, and fails the QP. */
+/* Completes the oldest send with this status, and fails the QP. */
 void ibal__soft_link_give_up(struct soft_qp *qp, enum ibv_wc_status status);
 /* Carries out a send on qp->link.peer. IBV_WC_RNR_RETRY_EXC_ERR: no receive, and nothing done. */
 enum ibv_wc_status ibal__soft_link_execute(struct soft_qp *qp, const struct soft_send *send);
@@ -148,8 +154,8 @@ static inline bool soft_is_within(uint64_t offset, uint64_t length, uint64_t siz
 }
 
 /*
- * The caller holds the device's lock, and has changed a table of keys. A QP that is listed too late
- * to be waited for sees that change, by the list's lock.
+ * The caller holds the device's lock, and has changed a table of keys. A QP that joins the list too
+ * late to be waited for will see that change, because it takes the list's lock.
  */
 static inline void soft_wait_for_readers(struct soft_dev *dev)
 {
@@ -195,13 +201,16 @@ static inline int soft_begin_destroy(struct soft_dev *dev)
 	return soft_fault(dev, IBAL_SOFT_DESTROY, NULL);
 }
 
-/* The device has gone, and makes no further entry or event. */
+/* Whether the device has gone, and produces no more completions or events. */
 static inline bool soft_is_inert(const struct soft_dev *dev)
 {
 	return soft_has(dev, IBAL_SOFT_EIO_UNPLUG) && dev->gone;
 }
 
-/* What a destroy returns once it has freed. A real one leaks then; a user's CI must not. */
+/*
+ * What a destroy returns after freeing the object. A real device leaks it when it gives EIO, but
+ * that would fail a user's leak checks.
+ */
 static inline int soft_destroyed(const struct soft_dev *dev)
 {
 	return soft_is_inert(dev) ? -EIO : 0;
@@ -212,7 +221,7 @@ static inline int soft_post_result(const struct soft_dev *dev, int err)
 {
 	if (!soft_has(dev, IBAL_SOFT_NEGATIVE_ERRNO))
 		return -err;
-	/* -EPERM is -1, which says to look here. */
+	/* -EPERM is -1, which callers take to mean "see errno". */
 	if (err)
 		errno = -err;
 	return err;
@@ -230,7 +239,7 @@ static inline void soft_qp_defer(struct soft_qp *qp)
 	struct soft_dev *dev = qp->dev;
 
 	soft_qp_list_add(&dev->deferred, &qp->on_deferred, qp);
-	/* Setting the timer again would put it off, for ever if QPs kept failing. */
+	/* Do not restart a running timer: it would never fire if QPs kept failing. */
 	if (!atomic_exchange(&dev->deferred_due, true))
 		ibal_task_set_timer(&dev->deferred_task, SOFT_DEFER_MS);
 }

@@ -6,7 +6,7 @@
 
 /* 0 and 1 are the management QPs of a real port. */
 #define FIRST_QP_NUM 2
-/* Under these, destroying a QP passes over what waits in its CQs, as libmlx5 does. */
+/* Under these quirks, destroying a QP scans the entries in its CQs, as libmlx5 does. */
 #define QUIRKS_THAT_TRACE_ENTRIES (IBAL_SOFT_ERASED | IBAL_SOFT_LAZY_SLOTS | IBAL_SOFT_REORDERED)
 
 static bool fits(const struct ibv_qp_init_attr *attr)
@@ -207,7 +207,7 @@ void ibal__soft_qp_detach(struct soft_qp *qp)
 	soft_qp_unlock(qp);
 }
 
-/* Requests that are still queued vanish, and entries that were made stay in their CQs. */
+/* Requests that are still queued get no completion. Existing completions stay in their CQs. */
 int ibal__soft_destroy_qp(struct ibv_qp *native)
 {
 	struct soft_qp *qp = soft_qp_of(native);

@@ -1,6 +1,6 @@
 /*
- * A list of the QPs that a device has to visit, so that a visit costs nothing for the others. A QP
- * is added under its own lock. Visiting and removing need the device's lock.
+ * A list of the QPs that a device has to visit, so that it need not walk all of its QPs. A QP is
+ * added under its own lock. Visiting and removing need the device's lock.
  */
 #ifndef AL_PROVIDER_SOFT_QP_LIST_H
 #define AL_PROVIDER_SOFT_QP_LIST_H
@@ -17,7 +17,7 @@ struct soft_qp_list {
 };
 
 struct soft_qp_node {
-	bool listed; /* under the QP's lock, as the link is not */
+	bool listed; /* guarded by the QP's lock, unlike "link" */
 	struct list link;
 	struct soft_qp *qp;
 };

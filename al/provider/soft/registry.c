@@ -26,7 +26,7 @@ static pthread_once_t once = PTHREAD_ONCE_INIT;
 static int atfork_error;
 
 /* The parent's devices are dead in the child, and so is whichever thread held the lock. */
-static void start_afresh(void)
+static void reset_in_child(void)
 {
 	pthread_mutex_init(&lock, NULL);
 	free(atomic_exchange(&devices.slots, NULL));
@@ -38,7 +38,7 @@ static void start_afresh(void)
 
 static void watch_forks(void)
 {
-	atfork_error = pthread_atfork(NULL, NULL, start_afresh);
+	atfork_error = pthread_atfork(NULL, NULL, reset_in_child);
 }
 
 static void set_plugged(struct unit *unit, bool plugged)
@@ -135,7 +135,7 @@ bool ibal__soft_is_remote(const struct soft_dev *dev, const union ibv_gid *gid)
 
 void ibal__soft_dev_lose(struct soft_dev *dev)
 {
-	/* The layer hears first, so that it knows why its calls and requests then fail. */
+	/* Tell al/verbs first, so that it knows why its calls and requests then fail. */
 	adapter_removed(dev->adapter);
 	pthread_mutex_lock(&dev->lock);
 	dev->gone = true;

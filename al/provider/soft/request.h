@@ -77,8 +77,8 @@ static inline enum ibv_wc_status soft_admit_access(struct soft_qp *qp, const str
 }
 
 /*
- * The responder's checks of a whole request, so that one which is refused moves no byte. It maps
- * all of the target, and can be repeated until the request is concluded.
+ * The responder checks the whole request first, so that a refused one moves no bytes. This maps all
+ * of the target, and may be repeated until soft_conclude().
  */
 static ALWAYS_INLINE enum ibv_wc_status soft_admit(struct soft_qp *qp, const struct soft_send *send,
 						   struct soft_span *target)

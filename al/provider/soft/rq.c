@@ -63,7 +63,7 @@ static void check_limit(struct soft_srq *srq)
 	adapter_async_event(soft_dev_of(srq->ibv.context)->adapter, &event);
 }
 
-/* QPs finish in any order, so each takes a copy and the ring never has holes. */
+/* QPs finish their receives in any order, so each takes a copy, and the ring never has holes. */
 static struct soft_recv *take_shared(struct soft_srq *srq, struct soft_qp *qp)
 {
 	struct soft_recv *recv = NULL;

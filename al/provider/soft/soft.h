@@ -71,7 +71,8 @@ struct soft_dev {
 	struct adapter *adapter;
 	union ibv_gid gid;
 	struct soft_config config;
-	atomic_bool injecting; /* any quirk or fault: the one test that they cost the data path */
+	/* any quirk or fault is enabled: the only test that they add to the data path */
+	atomic_bool injecting;
 	atomic_bool gone;
 	struct soft_table keys;	   /* written under the lock; read under that of any of its QPs */
 	struct soft_table windows; /* likewise */
@@ -103,7 +104,7 @@ struct soft_entry {
 	struct soft_qp *qp; /* a destroy clears it, under the quirks that use it */
 	uint32_t sq_head;   /* the send slots that it frees */
 	bool sent;	    /* it is the send queue's */
-	bool urgent;	    /* it wakes a solicited-only arming */
+	bool urgent;	    /* it raises an event even if the CQ is armed for solicited ones only */
 	bool overtakes, overtaken;
 };
 
@@ -121,7 +122,7 @@ struct soft_cq {
 	struct soft_entry *ring;
 	uint32_t mask, head;
 	_Atomic uint32_t count; /* that a poll can see */
-	uint32_t hidden;	/* behind those, while it is held */
+	uint32_t hidden;	/* further entries, which ibal_soft_hold_cq() is hiding */
 	enum soft_arming armed;
 	bool held, overrun;
 
@@ -140,14 +141,14 @@ struct soft_polled {
 	struct soft_cq *parked_in; /* that CQ, if it drives the QP only when its socket is ready */
 };
 
-/* Entries of one size. The inrngs run freely, and head is the oldest that is not complete. */
+/* A ring of fixed-size entries. The indices run freely, and head is the oldest incomplete entry. */
 struct soft_ring {
 	char *entries;
 	uint32_t stride, mask, depth, head, tail;
-	uint32_t base; /* an index that falls on the first entry */
+	uint32_t base; /* the index that maps to the first entry */
 };
 
-/* What a window is to show of an MR. */
+/* The part of an MR that a window exposes, and with what rights. */
 struct soft_bind {
 	uint64_t length;
 	uint32_t lkey, access;
@@ -214,7 +215,7 @@ struct soft_transport {
 	void (*refilled)(struct soft_qp *qp);
 	/* One of the QP's CQs is being polled, and is empty. */
 	void (*progress)(struct soft_qp *qp);
-	/* Once, on entering the error state or at destroy: let go of every request. */
+	/* Called once, on entering the error state or at destroy: stop using every request. */
 	void (*shutdown)(struct soft_qp *qp);
 };
 
@@ -322,7 +323,7 @@ static inline uint32_t soft_ring_count(const struct soft_ring *ring)
 	return ring->tail - ring->head;
 }
 
-/* Starting again whenever it is empty leaves most of a deep ring untouched, and so not resident. */
+/* Restarting whenever it is empty leaves most of a deep ring untouched, and so not resident. */
 static inline void soft_ring_rewind(struct soft_ring *ring)
 {
 	if (!soft_ring_count(ring))
@@ -358,7 +359,7 @@ static inline bool soft_is_local(enum ibv_wr_opcode opcode)
 
 /* ---- For transports. The QP is locked, unless it says otherwise. ---- */
 
-/* Sends wait at the inrngs from qp->sq.head up to qp->sq.tail. */
+/* Pending sends are at the indices from qp->sq.head up to qp->sq.tail. */
 static inline const struct soft_send *soft_send_at(const struct soft_qp *qp, uint32_t index)
 {
 	return soft_ring_at(&qp->sq, index);
@@ -402,8 +403,8 @@ enum soft_denial {
 };
 
 /*
- * These check an access and say where it goes. The pointers are good until the QP is unlocked,
- * because deregistering waits for that; so map again for each piece of a message.
+ * These check an access and return its pointers. Those are valid only until the QP is unlocked,
+ * which is what deregistration waits for. So map again for each piece of a message.
  */
 
 /* A peer's access: one IBV_ACCESS_REMOTE_* right. The QP's own rights are not looked at. */

@@ -19,7 +19,9 @@
 #define OWN_QKEY UINT32_C(0x80000000)
 #define IP_VERSION_6 UINT32_C(0x60000000)
 #define FLOW_LABEL_MASK UINT32_C(0xfffff)
-/* A full socket holds the sender back for this long. Then its packets are lost. */
+/*
+ * A sender waits this long for a full socket. After that, its packets to that socket are dropped.
+ */
 #define PATIENCE_NS (1000 * NS_PER_MS)
 #define RETRY_MS 1
 #define SOCKETS_PER_TURN 8
@@ -55,10 +57,10 @@ struct unreliable {
 	unsigned groups;
 	int epoll_fd; /* of the sockets of all its endpoints */
 
-	bool blocked;	    /* by a full socket */
-	uint32_t sent;	    /* bytes of the oldest send */
-	unsigned next_seat; /* of a multicast that a full socket has interrupted */
-	uint64_t deaf;	    /* the last socket name to have used up the patience */
+	bool blocked;	       /* by a full socket */
+	uint32_t sent;	       /* bytes of the oldest send */
+	unsigned next_seat;    /* of a multicast that a full socket has interrupted */
+	uint64_t unresponsive; /* the last socket that stayed full for that long */
 
 	uint32_t received; /* bytes of the message that is arriving */
 };
@@ -68,7 +70,7 @@ static struct hash endpoints;
 static int atfork_error;
 
 /* The parent's QPs are dead in the child, and so is whichever thread held the lock. */
-static void start_afresh(void)
+static void reset_in_child(void)
 {
 	pthread_mutex_init(&shared_lock.mutex, NULL);
 	endpoints = (struct hash){ 0 };
@@ -76,7 +78,7 @@ static void start_afresh(void)
 
 static void watch_forks(void)
 {
-	atfork_error = -pthread_atfork(NULL, NULL, start_afresh);
+	atfork_error = -pthread_atfork(NULL, NULL, reset_in_child);
 }
 
 static bool same_gid(const union ibv_gid *a, const union ibv_gid *b)
@@ -280,14 +282,14 @@ static bool send_to_socket(struct soft_qp *qp, uint64_t name, const struct packe
 					    sizeof(packet->header) + size) == -EAGAIN;
 	bool waits = false;
 
-	if (full && name != self->deaf) {
+	if (full && name != self->unresponsive) {
 		if (!qp->link.deadline)
 			qp->link.deadline = ibal_now() + PATIENCE_NS;
 		waits = ibal_now() < qp->link.deadline;
 		if (!waits)
-			self->deaf = name;
-	} else if (!full && name == self->deaf) {
-		self->deaf = 0;
+			self->unresponsive = name;
+	} else if (!full && name == self->unresponsive) {
+		self->unresponsive = 0;
 	}
 	if (!waits)
 		soft_stop_waiting(qp);

@@ -16,7 +16,9 @@
 struct soft_mw {
 	struct ibv_mw ibv;
 	uint32_t index; /* the upper bits of its keys */
-	/* Whoever has stored its QP's number here owns the rest, under that QP's lock. 0: free. */
+	/*
+	 * The QP that stores its number here owns the fields below, under its own lock. 0: unbound.
+	 */
 	_Atomic uint32_t qp_num;
 	uint32_t rkey;
 	uint64_t addr; /* of its first byte, in the MR */
@@ -171,7 +173,9 @@ bool ibal__soft_invalidate(struct soft_qp *qp, uint32_t rkey)
 	return mw != NULL;
 }
 
-/* Its owner may invalidate a window that is free already, since the peer may have been first. */
+/*
+ * A local invalidate of an unbound window succeeds, since the peer may have invalidated it first.
+ */
 static bool invalidate_locally(struct soft_qp *qp, uint32_t rkey)
 {
 	const struct soft_mw *mw = find(qp, rkey);

@@ -22,7 +22,7 @@ struct __attribute__((may_alias)) ibal__record_head {
 enum {
 	IBAL__PIN_FREE = 1,
 	IBAL__RECORD_LISTED = 2,
-	/* A closed gate is less, and the gate of a fenced pin has its top bit set. */
+	/* A closed gate's value is below this, and a fenced gate's has its top bit set. */
 	IBAL__LEAST_HANDLE = 1 << 25
 };
 

@@ -3,8 +3,8 @@
 #define IBAL_INTERNAL_UNWIND_H
 
 /*
- * The library cleans up after an exception by way of this function, but names it only weakly, so
- * that a C program needs no libgcc_s. Here a C++ program links it, even under -static-libgcc.
+ * The library needs this function to clean up after an exception, but refers to it only weakly, so
+ * that a C program needs no libgcc_s. This makes a C++ program link it, even under -static-libgcc.
  */
 #ifdef __cplusplus
 __asm__(".globl __gcc_personality_v0");

@@ -54,7 +54,7 @@ static bool is_link_local(const struct in6_addr *gid)
 	       (IN6_IS_ADDR_V4MAPPED(gid) && gid->s6_addr[12] == 169 && gid->s6_addr[13] == 254);
 }
 
-/* Two network namespaces can have the same GID, so an entry on an interface of ours wins. */
+/* Two network namespaces can have the same GID, so prefer an entry whose interface is in ours. */
 static void find_in_table(struct ibv_context *context, const struct ibal_qp_addr *addr,
 			  struct port_findings *port, char interface[IF_NAMESIZE])
 {
@@ -100,13 +100,13 @@ static void explain_gid(const struct subject *subject, const struct findings *fi
 	inet_ntop(AF_INET6, &gid, port->gid, sizeof(port->gid));
 	if (is_soft(findings)) {
 		port->gid_index = 0;
-		(void)snprintf(port->gid_reason, SENTENCE,
+		(void)snprintf(port->gid_reason, MESSAGE_SIZE,
 			       "it is the only one, and is on no network");
 		return;
 	}
-	/* This thread alone uses the instance, so the device stays whole. */
+	/* Only this thread uses the instance, so the device cannot be destroyed meanwhile. */
 	find_in_table(ibal_dev_native(subject->dev), addr, port, interface);
-	(void)snprintf(port->gid_reason, SENTENCE, "%s%s%s", why_chosen(&gid, fabric),
+	(void)snprintf(port->gid_reason, MESSAGE_SIZE, "%s%s%s", why_chosen(&gid, fabric),
 		       *interface ? "; its interface is " : "", interface);
 	if (fabric < FABRIC_ROCE_V1 || port->attr.state != IBV_PORT_ACTIVE)
 		return;
@@ -120,7 +120,7 @@ static void explain_gid(const struct subject *subject, const struct findings *fi
 		       interface, findings->info.name, port->number);
 }
 
-/* It asks the library, by way of a QP's address, so it cannot differ from what a program gets. */
+/* Gets the GID from a QP's address, so that it is the one that the library would give a program. */
 static void examine_gid(struct subject subject, const struct findings *findings,
 			struct port_findings *port)
 {
@@ -130,14 +130,14 @@ static void examine_gid(struct subject subject, const struct findings *findings,
 
 	port->gid_index = -1;
 	if (!(findings->info.features & IBAL_DEV_LINK)) {
-		(void)snprintf(port->gid_reason, SENTENCE,
+		(void)snprintf(port->gid_reason, MESSAGE_SIZE,
 			       "the device connects only by IP address");
 		return;
 	}
 	subject.port = port->number;
 	if (probe_create_qp(&subject, (struct ibal_qp_attr){ 0 }, &cq, &qp) ||
 	    ibal_qp_get_addr(qp, &addr))
-		(void)snprintf(port->gid_reason, SENTENCE, "%s", ibal_last_error());
+		(void)snprintf(port->gid_reason, MESSAGE_SIZE, "%s", ibal_last_error());
 	else
 		explain_gid(&subject, findings, &addr, port);
 	ibal_destroy_wait(cq.obj, CLOSE_MS);
@@ -185,7 +185,9 @@ static void advise_on_ports(const struct findings *findings)
 
 /* ---- Memory ---- */
 
-/* CAP_IPC_LOCK lifts the limit, but not from inside a user namespace, so only trying can tell. */
+/*
+ * CAP_IPC_LOCK lifts the limit, but not inside a user namespace, so the only sure test is to try.
+ */
 static bool can_exceed_the_limit(const struct subject *subject)
 {
 	struct ibal_mr_attr attr = { .length = survey.locked_memory_limit + 1,
@@ -255,10 +257,10 @@ static void examine_traffic(struct subject subject, struct findings *findings)
 	if (links || subject.address) {
 		probe_traffic(&subject, findings);
 		if (strcmp(findings->loopback, "ok") != 0)
-			advise("Mend this first, since %s cannot reach itself: %s.",
+			advise("Fix this first, since %s cannot reach itself: %s.",
 			       findings->info.name, findings->loopback_reason);
 	} else {
-		(void)snprintf(findings->loopback_reason, SENTENCE,
+		(void)snprintf(findings->loopback_reason, MESSAGE_SIZE,
 			       "no address of this host leads to the device");
 		advise("Give the interface of %s an IP address, and use a build with librdmacm: the "
 		       "device connects in no other way.",
@@ -297,7 +299,7 @@ static int examine_open_device(struct subject *subject, struct findings *finding
 	if (active)
 		examine_traffic(*subject, findings);
 	else
-		(void)snprintf(findings->loopback_reason, SENTENCE, "no port is active");
+		(void)snprintf(findings->loopback_reason, MESSAGE_SIZE, "no port is active");
 	return 0;
 }
 
@@ -313,8 +315,8 @@ static struct findings *examine(const char *name)
 	    examine_open_device(&subject, findings)) {
 		if (options.device || options.quirks)
 			refuse("%s", ibal_last_error());
-		(void)snprintf(findings->error, SENTENCE, "%s", ibal_last_error());
-		advise("To use %s, mend this: %s.", name, findings->error);
+		(void)snprintf(findings->error, MESSAGE_SIZE, "%s", ibal_last_error());
+		advise("To use %s, fix this: %s.", name, findings->error);
 	}
 	if (ibal_close(subject.al, CLOSE_MS))
 		advise("Look in the kernel's log, since %s does not close: %s.", name,
@@ -359,7 +361,7 @@ static void examine_named_device(void)
 	free(name);
 }
 
-/* These belong to the process, so each is said once. */
+/* These settings apply to the whole process, so each piece of advice is printed once. */
 static void advise_on_memory(void)
 {
 	bool limited = false, unsafe = false;

@@ -1,4 +1,4 @@
-/* ibal-stress --check: what a first run on an adapter would stumble over. */
+/* ibal-stress --check: finds the problems that a first run on an adapter would meet. */
 #ifndef STRESS_CHECK_H
 #define STRESS_CHECK_H
 
@@ -6,32 +6,32 @@
 
 #include "tools/stress/stress.h"
 
-#define SENTENCE 400
+#define MESSAGE_SIZE 400
 
 struct port_findings {
 	uint8_t number;
 	struct ibv_port_attr attr;
 	char gid[INET6_ADDRSTRLEN]; /* empty if the library would choose none */
 	int gid_index;		    /* negative if unknown */
-	char gid_reason[SENTENCE];
+	char gid_reason[MESSAGE_SIZE];
 };
 
-/* Each is a set of enum ibal_soft_quirk, whose words name the habits of real devices too. */
+/* Each is a set of enum ibal_soft_quirk, whose names also describe real devices' behaviour. */
 struct quirks {
 	unsigned probed, shown;
-	unsigned configured; /* in a soft device's name */
+	unsigned configured; /* those given in a soft device's name */
 };
 
 struct findings {
 	struct findings *next;
 	struct ibal_dev_info info;
-	char error[SENTENCE]; /* if the device cannot be used; the rest is then incomplete */
+	char error[MESSAGE_SIZE]; /* if the device cannot be used; the rest is then incomplete */
 	unsigned port_count;
 	struct port_findings *ports;
 	bool limit_applies; /* the locked-memory limit */
 	const char *fork_safety, *fork_reason;
 	const char *loopback; /* "ok", "failed" or "not tried" */
-	char loopback_reason[SENTENCE];
+	char loopback_reason[MESSAGE_SIZE];
 	struct quirks quirks;
 };
 
@@ -47,7 +47,8 @@ struct subject {
 	ibal_dev_t dev;
 	ibal_pd_t pd;
 	uint8_t port;
-	const struct sockaddr *address; /* its own, with port 0; NULL if it links its QPs */
+	/* the device's own address, with port 0; NULL if QPs are joined by ibal_qp_link() */
+	const struct sockaddr *address;
 };
 
 static inline void quirk_record(struct quirks *quirks, enum ibal_soft_quirk quirk, bool shown)
@@ -58,14 +59,17 @@ static inline void quirk_record(struct quirks *quirks, enum ibal_soft_quirk quir
 
 /* ---- probe.c: through the library ---- */
 
-/* A QP with a CQ of its own, which takes the QP with it. On an error both handles are safe. */
+/*
+ * Creates a QP with its own CQ; destroying the CQ destroys both. After an error, both handles are
+ * still safe to destroy.
+ */
 int probe_create_qp(const struct subject *subject, struct ibal_qp_attr attr, ibal_cq_t *cq,
 		    ibal_qp_t *qp);
 void probe_objects(const struct subject *subject, struct findings *findings);
 /* Sets findings->loopback, and probes further if that works. */
 void probe_traffic(const struct subject *subject, struct findings *findings);
 
-/* ---- probe_native.c: through libibverbs, for the habits that the library hides ---- */
+/* ---- probe_native.c: through libibverbs, for the quirks that the library hides ---- */
 
 void probe_native(struct ibv_device *device, uint8_t port, struct quirks *quirks);
 

@@ -10,7 +10,7 @@
 #define CLOSE_MS 3000
 #define SMALL_CQ 8
 #define MESSAGE_BYTES 16
-/* Changes the index in a key and its tag, whichever way a device lays them out. */
+/* XORed into a key, this changes both its index and its tag, however a device lays them out. */
 #define KEY_DAMAGE UINT32_C(0x00555555)
 
 struct end {
@@ -22,7 +22,7 @@ struct end {
 	enum ibv_wc_status first_status;
 };
 
-/* A late callback must find these, even after a teardown has timed out. */
+/* Static, because a callback can still run after a teardown has timed out. */
 static struct pair {
 	struct end active, passive;
 	ibal_listener_t listener;
@@ -216,7 +216,7 @@ static void close_pair(void)
 struct attempt {
 	enum ibv_wr_opcode opcode;
 	uint32_t lkey_damage, rkey_damage;
-	bool followed; /* by a sound request */
+	bool followed; /* by a valid request */
 
 	enum ibv_wc_status status;
 	uint64_t stale_entries;
@@ -249,8 +249,12 @@ static int post_and_wait(const struct subject *subject, struct attempt *attempt)
 	return err;
 }
 
-/* On a new pair, since a failure ends it. If there is no result, why gets the reason. */
-static bool make_attempt(const struct subject *subject, struct attempt *attempt, char why[SENTENCE])
+/*
+ * Uses a new pair of QPs, since a failure ends them. Returns false, with the reason in why, if
+ * there is no result.
+ */
+static bool make_attempt(const struct subject *subject, struct attempt *attempt,
+			 char why[MESSAGE_SIZE])
 {
 	struct ibal_cq_counters counters = { 0 };
 	int err = open_pair(subject);
@@ -260,7 +264,7 @@ static bool make_attempt(const struct subject *subject, struct attempt *attempt,
 	if (!err)
 		err = ibal_cq_get_counters(pair.active.cq, &counters);
 	if (err)
-		(void)snprintf(why, SENTENCE, "%s", ibal_last_error());
+		(void)snprintf(why, MESSAGE_SIZE, "%s", ibal_last_error());
 	attempt->status = pair.active.first_status;
 	attempt->stale_entries = counters.stale_entries;
 	close_pair();
@@ -274,7 +278,7 @@ static void probe_mistakes(const struct subject *subject, struct quirks *quirks)
 				    .lkey_damage = KEY_DAMAGE,
 				    .followed = true };
 	struct attempt no_receive = { .opcode = IBV_WR_SEND };
-	char why[SENTENCE];
+	char why[MESSAGE_SIZE];
 
 	if (make_attempt(subject, &bad_rkey, why))
 		quirk_record(quirks, IBAL_SOFT_EARLY_SUCCESS, bad_rkey.status == IBV_WC_SUCCESS);
@@ -284,7 +288,7 @@ static void probe_mistakes(const struct subject *subject, struct quirks *quirks)
 		return;
 	quirk_record(quirks, IBAL_SOFT_RXE_STATUS, bad_lkey.status == IBV_WC_WR_FLUSH_ERR);
 	quirk_record(quirks, IBAL_SOFT_SIW_STATUS, bad_lkey.status == IBV_WC_LOC_QP_OP_ERR);
-	/* A device that doubles only in a race is not cleared by one try. */
+	/* Record only a positive result: a device may duplicate completions only in a rare race. */
 	if (bad_lkey.stale_entries)
 		quirk_record(quirks, IBAL_SOFT_DOUBLED, true);
 }
@@ -299,11 +303,11 @@ void probe_traffic(const struct subject *subject, struct findings *findings)
 	if (!make_attempt(subject, &read, why))
 		return;
 	if (read.status != IBV_WC_SUCCESS) {
-		(void)snprintf(why, SENTENCE, "an RDMA read on port %u ended with \"%s\"",
+		(void)snprintf(why, MESSAGE_SIZE, "an RDMA read on port %u ended with \"%s\"",
 			       subject->port, ibv_wc_status_str(read.status));
 		return;
 	}
 	findings->loopback = "ok";
-	(void)snprintf(why, SENTENCE, "an RDMA read between two QPs on port %u", subject->port);
+	(void)snprintf(why, MESSAGE_SIZE, "an RDMA read between two QPs on port %u", subject->port);
 	probe_mistakes(subject, &findings->quirks);
 }

@@ -1,7 +1,7 @@
 /*
- * Probes of the habits that the library hides, on a context and objects of their own. They connect
- * no QP and post only receives with one whole SGE, so nothing reaches a wire or a driver's send
- * path. A probe that cannot set itself up records nothing.
+ * Probes for the quirks that the library hides, using their own verbs context and objects. They
+ * connect no QP and post only receives with one valid SGE, so nothing reaches the wire or a
+ * driver's send path. A probe that cannot set itself up records nothing.
  */
 #include <fcntl.h>
 #include <poll.h>
@@ -11,7 +11,7 @@
 #define DEPTH 5
 /* More than any driver rounds DEPTH up to. */
 #define MOST_POSTS 4096
-/* How long a completion or an event that has not come is waited for. */
+/* How long to wait for a completion or an event before concluding that it will not come. */
 #define PATIENCE_MS 250
 
 struct rig {
@@ -56,7 +56,7 @@ static bool destroy_qp(struct rig *rig)
 	return !rig->qp;
 }
 
-/* Whatever fails to go is left to the closing of the context. */
+/* Whatever cannot be destroyed here is freed when the context is closed. */
 static void close_queues(struct rig *rig)
 {
 	if (destroy_qp(rig)) {
@@ -140,19 +140,20 @@ static void probe_flush(struct rig *rig, struct quirks *quirks)
 
 static void probe_late_post(struct rig *rig, struct quirks *quirks)
 {
-	bool flushed, prodded_out;
+	bool flushed, flushed_on_modify;
 	struct ibv_wc wc;
 
-	/* The first flush must be over, or it would take the late receive with it. */
+	/* Wait for the first flush to finish, or it would also flush the late receive. */
 	if (post_receive(rig) || !move_to_error(rig) || !await_completion(rig, PATIENCE_MS, &wc))
 		return;
 	poll(NULL, 0, PATIENCE_MS / 10);
 	if (post_receive(rig))
 		return;
 	flushed = await_completion(rig, PATIENCE_MS, &wc);
-	prodded_out = !flushed && move_to_error(rig) && await_completion(rig, PATIENCE_MS, &wc);
-	quirk_record(quirks, IBAL_SOFT_STUCK_RECVS, prodded_out);
-	quirk_record(quirks, IBAL_SOFT_DEAD_POSTS, !flushed && !prodded_out);
+	flushed_on_modify =
+		!flushed && move_to_error(rig) && await_completion(rig, PATIENCE_MS, &wc);
+	quirk_record(quirks, IBAL_SOFT_STUCK_RECVS, flushed_on_modify);
+	quirk_record(quirks, IBAL_SOFT_DEAD_POSTS, !flushed && !flushed_on_modify);
 }
 
 static void probe_erasure(struct rig *rig, struct quirks *quirks)
@@ -185,7 +186,7 @@ static void probe_refusal(struct rig *rig, struct quirks *quirks)
 	struct ibv_recv_wr wr = { .sg_list = &sge, .num_sge = 1 };
 	int err = 0;
 
-	/* An SRQ is filled, and not a QP, whose flush would overrun the CQ. */
+	/* Fill an SRQ rather than a QP, whose flush would overrun the CQ. */
 	for (unsigned i = 0; i < MOST_POSTS && !err; i++)
 		err = ibv_post_srq_recv(rig->srq, &wr, &bad);
 	if (err)

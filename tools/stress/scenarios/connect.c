@@ -1,9 +1,9 @@
-/* The active side of a run across two hosts, and the victim of killed-peer. */
+/* The active side of a run across two hosts, and the child process that killed-peer kills. */
 #include "tools/stress/connections.h"
 
 static void connect_mostly_to_stay(void)
 {
-	/* The parent of a victim accepts everything. */
+	/* The parent in killed-peer accepts every request. */
 	connect_wishing(!options.parent && one_in(4) ? random_below(WISH_DESTROY + 1) : WISH_ACCEPT,
 			0);
 }

@@ -202,7 +202,7 @@ static bool link_to_itself(ibal_qp_t qp)
 	       succeeded(ibal_qp_link(qp, &addr), "ibal_qp_link");
 }
 
-static bool equip(struct station *station)
+static bool finish_setup(struct station *station)
 {
 	const size_t size = (size_t)(1 + DEPTH) * (GRH_SIZE + PAYLOAD_SIZE);
 
@@ -239,7 +239,7 @@ static void create_station(void)
 	station->is_ud = attr.type == IBV_QPT_UD;
 	if (node_born(&station->node, ibal_qp_create(pd, &attr, &station->node.handle.qp),
 		      "ibal_qp_create")) {
-		if (equip(station))
+		if (finish_setup(station))
 			board_add(&station->node);
 		else
 			node_destroy(&station->node);

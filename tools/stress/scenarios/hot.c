@@ -51,7 +51,7 @@ static void on_event(struct qp *qp, const struct ibal_event *event)
 		node_destroy(&qp->node);
 }
 
-/* The CQ takes the other end with it. */
+/* Destroying the CQ destroys the other QP too. */
 static void on_finish(struct qp *qp)
 {
 	ibal_destroy(qp->plan.send_cq);
@@ -65,7 +65,10 @@ static struct qp *create_end(const struct cq *cq)
 		.send_cq = cq->node.handle.obj,
 		.recv_cq = cq->node.handle.obj,
 		.send_depth = DEPTH,
-		/* Too shallow for refill(), whose receives would hold their MRs for good. */
+		/*
+		 * Too shallow for refill(), whose receives would block the teardown of their MRs
+		 * for ever.
+		 */
 		.recv_depth = 1,
 		.role = &role,
 	};
@@ -98,8 +101,11 @@ static void start(struct node *node)
 		fill(qp);
 }
 
-/* Workers only start the handlers off: no promise covers MRs that other threads make faster. */
-static void tend(void)
+/*
+ * Workers only start the handlers. Teardown is not promised to keep up with MRs that other threads
+ * create.
+ */
+static void start_handlers(void)
 {
 	if (board_reserve(&qps)) {
 		create_a_busy_cq();
@@ -109,7 +115,7 @@ static void tend(void)
 	idle();
 }
 
-static const struct action actions[] = { { 1, tend }, { 0, NULL } };
+static const struct action actions[] = { { 1, start_handlers }, { 0, NULL } };
 
 SCENARIO(.name = "hot", .summary = "an MR for each request, made by the handlers of busy CQs",
 	 .flags = NEEDS_PAIRS | UNDISTURBED | LONG_ROUNDS, .actions = actions, .begin = begin);

@@ -1,20 +1,22 @@
 /*
- * A late loop must end nothing that is healthy. Most workers run exchanges whose handlers stall at
- * random. One runs trials: it drives two instances of its own, and lets one of them sleep through a
- * deadline while the other answers. It gives a verdict only if the sleep began before the deadline,
- * so a slow machine can make a trial void, but cannot make it fail.
+ * A stalled event loop must not end a healthy connection. Most workers run exchanges whose handlers
+ * stall at random. One runs trials: it drives two instances of its own, and lets one of them sleep
+ * through a deadline while the other replies. A trial counts only if the sleep began before the
+ * deadline, so a slow machine can make a trial void, but cannot make it fail.
  */
 #include <stdlib.h>
 #include <string.h>
 
 #include "tools/stress/fabric.h"
 
-/* More than a pass of the dispatcher reads. A verbs device's connections cost far more. */
+/*
+ * More connections than one dispatcher pass polls. On a verbs device they cost too much for that.
+ */
 #define MAX_CONNECTS 96
 #define MAX_VERBS_CONNECTS 4
 #define LEAST_TIMEOUT_MS 40
 #define MOST_TIMEOUT_MS 2560
-/* Turns of the prompt loop, of up to 1 ms, that an answer gets to cross the device. */
+/* Iterations of the punctual loop, of up to 1 ms each, allowed for a reply to cross the device. */
 #define TURNS_TO_ARRIVE 20
 #define OFFER_BYTES 8192
 
@@ -142,7 +144,7 @@ static int start_deadline(struct trial *trial)
 	return timeout_ms;
 }
 
-/* The late loop's last turn. True if it has left every deadline pending. */
+/* Runs the late loop for the last time before its sleep. True if no deadline has passed yet. */
 static bool fall_asleep(const struct trial *trial, const struct host *late)
 {
 	catch_up(late);
@@ -279,7 +281,10 @@ static uint64_t messages_sent(const struct host *host)
 	return counters.control_messages;
 }
 
-/* The server never reads, so the write stays on offer until the server's library gives it up. */
+/*
+ * The server never reads, so the write stays offered until the server's library confirms the
+ * cancel.
+ */
 static bool cancel_late(struct trial *trial)
 {
 	const struct iovec iov = { trial->offer, OFFER_BYTES };
@@ -306,7 +311,7 @@ static bool cancel_late(struct trial *trial)
 	return true;
 }
 
-/* Either end's teardown may wait for a word from the other. */
+/* Drive both: each end's teardown may wait for a message from the other. */
 static void close_hosts(const struct trial *trial)
 {
 	int client = -ETIMEDOUT, server = -ETIMEDOUT;

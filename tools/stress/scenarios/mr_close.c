@@ -1,4 +1,7 @@
-/* A request has an MR to itself, which is destroyed under it and frees the buffer when it goes. */
+/*
+ * Each such request has its own MR, which is destroyed while the request is outstanding, and frees
+ * the buffer in on_destroyed.
+ */
 #include "tools/stress/fabric.h"
 
 static void begin(void)

@@ -1,12 +1,13 @@
 /*
- * Receive pools. Each message is sent on the credit of the pool's own counter, so a refill that is
- * missed stops the exchange for good. Handlers shelve buffers, and any worker releases them.
+ * Receive pools. A message is sent only when the pool's own counter shows a posted receive, so a
+ * missed refill stalls the exchange for ever. Handlers set buffers aside, and any worker releases
+ * them.
  */
 #include <stdlib.h>
 
 #include "tools/stress/fabric.h"
 
-#define SHELF_SIZE 64
+#define MAX_SET_ASIDE 64
 #define MAX_DEPTH 12
 
 struct pool {
@@ -16,13 +17,13 @@ struct pool {
 	atomic_uint held, received;
 };
 
-struct parcel {
+struct taken {
 	struct pool *pool;
 	struct ibal_buffer buffer;
 	uint32_t salt;
 };
 
-static struct parcel *_Atomic shelf[SHELF_SIZE];
+static struct taken *_Atomic set_aside[MAX_SET_ASIDE];
 
 static void finish(struct node *node)
 {
@@ -37,32 +38,32 @@ static ibal_pool_t handle_of(struct pool *pool)
 	return (ibal_pool_t){ ((struct node *)node_check(pool))->handle.obj };
 }
 
-static void release(struct parcel *parcel)
+static void release(struct taken *taken)
 {
 	ibal_pool_t handle;
 
-	if (!parcel)
+	if (!taken)
 		return;
-	handle = handle_of(parcel->pool);
-	if (payload_check(parcel->buffer.data, parcel->buffer.length).salt != parcel->salt)
+	handle = handle_of(taken->pool);
+	if (payload_check(taken->buffer.data, taken->buffer.length).salt != taken->salt)
 		fail("a buffer that was held got another message");
-	parcel->pool->held--;
-	expect(ibal_pool_release(handle, parcel->buffer.id), 0, "ibal_pool_release");
-	if (one_in(16) && !ibal_pool_release(handle, parcel->buffer.id))
+	taken->pool->held--;
+	expect(ibal_pool_release(handle, taken->buffer.id), 0, "ibal_pool_release");
+	if (one_in(16) && !ibal_pool_release(handle, taken->buffer.id))
 		fail("a pool accepted a second release of a buffer");
-	free(parcel);
+	free(taken);
 }
 
-static void release_from_the_shelf(unsigned count)
+static void release_set_aside(unsigned count)
 {
-	for (unsigned at = random_below(SHELF_SIZE); count--; at++)
-		release(atomic_exchange(&shelf[at % SHELF_SIZE], NULL));
+	for (unsigned at = random_below(MAX_SET_ASIDE); count--; at++)
+		release(atomic_exchange(&set_aside[at % MAX_SET_ASIDE], NULL));
 }
 
 static void receive(struct pool *pool, const struct ibv_wc *wc)
 {
 	struct ibal_buffer buffer;
-	struct parcel *parcel;
+	struct taken *taken;
 	int err = ibal_pool_take(handle_of(pool), wc, &buffer);
 
 	if (err != -ESTALE)
@@ -70,9 +71,10 @@ static void receive(struct pool *pool, const struct ibv_wc *wc)
 	if (err)
 		return;
 	pool->held++;
-	parcel = allocate(sizeof(*parcel));
-	*parcel = (struct parcel){ pool, buffer, payload_check(buffer.data, buffer.length).salt };
-	release(one_in(2) ? parcel : atomic_exchange(&shelf[random_below(SHELF_SIZE)], parcel));
+	taken = allocate(sizeof(*taken));
+	*taken = (struct taken){ pool, buffer, payload_check(buffer.data, buffer.length).salt };
+	release(one_in(2) ? taken
+			  : atomic_exchange(&set_aside[random_below(MAX_SET_ASIDE)], taken));
 	pool->received++;
 }
 
@@ -116,7 +118,7 @@ static void on_dry(ibal_pool_t handle, void *context)
 {
 	struct node *node = callback_enter(context, handle.obj);
 
-	release_from_the_shelf(SHELF_SIZE / 4);
+	release_set_aside(MAX_SET_ASIDE / 4);
 	callback_leave(node);
 }
 
@@ -199,7 +201,7 @@ static uint64_t credit(struct pool *pool)
 	return counters.posted;
 }
 
-static void converse(struct pool *pool, struct qp *sender, struct qp *receiver)
+static void run_traffic(struct pool *pool, struct qp *sender, struct qp *receiver)
 {
 	unsigned sent = 0, total = random_below(200), awaited = one_in(2) ? total : 0;
 
@@ -213,7 +215,7 @@ static void converse(struct pool *pool, struct qp *sender, struct qp *receiver)
 			sent++;
 			continue;
 		}
-		release_from_the_shelf(SHELF_SIZE / 4);
+		release_set_aside(MAX_SET_ASIDE / 4);
 		idle();
 	}
 }
@@ -225,13 +227,13 @@ static void use_pool(struct pool *pool, const struct qp_plan *plan)
 	if (sender && (!world.limits.max_srq || one_in(2) || share(pool, plan->pd)))
 		receiver = create_receiver(pool, plan);
 	if (receiver)
-		converse(pool, sender, receiver);
-	/* The queue goes with its pool, or before it. */
+		run_traffic(pool, sender, receiver);
+	/* Destroy the queue either through its pool, or before it. */
 	if (one_in(2))
 		node_destroy(&pool->node);
 	qp_let_go(receiver, false);
 	qp_let_go(sender, false);
-	release_from_the_shelf(SHELF_SIZE / 4);
+	release_set_aside(MAX_SET_ASIDE / 4);
 }
 
 static void run_an_exchange(void)
@@ -256,7 +258,7 @@ static void run_an_exchange(void)
 		use_pool(pool, &plan);
 		node_put(&pool->node);
 		while ((err = ibal_destroy_wait(handle, 1)) == -ETIMEDOUT)
-			release_from_the_shelf(SHELF_SIZE);
+			release_set_aside(MAX_SET_ASIDE);
 		expect(err, 0, "ibal_destroy_wait");
 	}
 	node_destroy(&cq->node);

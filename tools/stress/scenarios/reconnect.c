@@ -1,6 +1,6 @@
 /*
- * Every connection is cut at once, over and over, and each client connects again from the handler
- * that tells it so. The old QPs are then still being torn down.
+ * Every connection is cut at once, repeatedly, and each client reconnects from its
+ * IBAL_EVENT_DISCONNECTED handler, while the old QPs are still being torn down.
  */
 #include "tools/stress/connections.h"
 
@@ -35,7 +35,7 @@ static void connect_a_client(void)
 	connect_as(&client, WISH_ACCEPT, 0);
 }
 
-/* A client's QP is only ended, since its handler must live to hear of it. */
+/* A client's QP is disconnected and not destroyed, because its handler must get the event. */
 static void cut(struct node *node)
 {
 	const struct qp *qp = (struct qp *)node;

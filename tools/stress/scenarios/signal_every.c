@@ -1,4 +1,4 @@
-/* The library signals lazily, so MRs close and QPs end with silent sends unaccounted for. */
+/* Under signal_every, MRs close and QPs end while unsignaled sends have no completion to follow. */
 #include "tools/stress/fabric.h"
 
 static void begin(void)

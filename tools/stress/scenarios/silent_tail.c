@@ -1,6 +1,7 @@
 /*
- * A worker posts unsignaled writes under signal_every, then falls silent and waits: for room, for
- * an MR to close, or for the QP to end. If the library leaves the tail unresolved, that is a hang.
+ * A worker posts unsignaled writes under signal_every, then stops posting and waits: for room, for
+ * an MR to close, or for the QP to end. It hangs unless the library finds out that those last
+ * writes have finished.
  */
 #include "tools/stress/fabric.h"
 

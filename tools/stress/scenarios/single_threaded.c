@@ -4,7 +4,7 @@
  */
 #include "tools/stress/fabric.h"
 
-#define STEPS_PER_TENURE 256
+#define STEPS_PER_OWNER 256
 
 static void begin(void)
 {
@@ -40,7 +40,7 @@ static void change_owners(void)
 		group_claim(group);
 		return;
 	}
-	if (!one_in(STEPS_PER_TENURE))
+	if (!one_in(STEPS_PER_OWNER))
 		return;
 	if (one_in(4))
 		wait_for_a_teardown(group);

@@ -16,7 +16,7 @@ enum direction {
 };
 
 struct flow {
-	uint8_t *buffers[DEPTH]; /* by id; NULL if that place is free */
+	uint8_t *buffers[DEPTH]; /* by id; NULL if that entry is free */
 	uint64_t posted, bytes;
 	unsigned outstanding;
 };
@@ -27,7 +27,7 @@ struct stream {
 	pthread_mutex_t lock;
 	struct flow flows[2];
 	uint64_t queued; /* the pattern's offset for the next write */
-	bool cancelling; /* so that offset is unknown until all writes are back */
+	bool cancelling; /* that offset is then unknown until all writes have completed */
 	bool at_end;
 };
 
@@ -48,8 +48,8 @@ static struct kind streams = {
 	.finish = finish,
 };
 
-static struct kind doors = { .name = "listener", .size = sizeof(struct node) };
-static struct sockaddr_storage door;
+static struct kind stream_listeners = { .name = "listener", .size = sizeof(struct node) };
+static struct sockaddr_storage listen_address;
 
 static ibal_stream_t handle_of(const struct node *node)
 {
@@ -146,7 +146,10 @@ static void cancel(struct node *node)
 		int err =
 			ibal_stream_cancel(handle_of(node), (flow->posted - back) * 2 + direction);
 
-		/* A closing stream may still send what a half-done sweep has left. */
+		/*
+		 * If the stream closes midway through this loop, it may still send the uncancelled
+		 * writes.
+		 */
 		if (err != -ENOENT && !succeeded(err, "ibal_stream_cancel"))
 			break;
 	}
@@ -227,10 +230,12 @@ static bool create(ibal_connreq_t request, uint8_t port)
 
 	pthread_mutex_init(&stream->lock, NULL);
 	if (node_needs(&stream->node, pd.obj))
-		err = request.obj
-			      ? ibal_stream_accept(pd, request, &attr, handle)
-			      : ibal_stream_connect(pd, (struct sockaddr *)&door, &attr, handle);
-	/* Another program's stray connect, or a QP that an injected fault has ended at birth. */
+		err = request.obj ? ibal_stream_accept(pd, request, &attr, handle)
+				  : ibal_stream_connect(pd, (struct sockaddr *)&listen_address,
+							&attr, handle);
+	/*
+	 * Another program's stray connect, or a QP that an injected fault ended as it was created.
+	 */
 	if (err == -ESTALE || err == -EPROTO || (options.faults && err == -ENOTCONN)) {
 		node_abandon(&stream->node);
 		return false;
@@ -255,19 +260,20 @@ static void begin(void)
 {
 	struct ibal_listener_attr attr = { .address = options.address->ai_addr,
 					   .on_request = on_request };
-	struct node *node = node_new(&doors, &attr.obj);
+	struct node *node = node_new(&stream_listeners, &attr.obj);
 
-	door.ss_family = AF_UNSPEC;
+	listen_address.ss_family = AF_UNSPEC;
 	if (!node_born(node, ibal_listener_create(world.dev.obj, &attr, &node->handle.listener),
 		       "ibal_listener_create"))
 		return;
-	succeeded(ibal_listener_get_addr(node->handle.listener, &door), "ibal_listener_get_addr");
+	succeeded(ibal_listener_get_addr(node->handle.listener, &listen_address),
+		  "ibal_listener_get_addr");
 	node_put(node);
 }
 
 static void dial(void)
 {
-	if (door.ss_family == AF_UNSPEC || streams.population >= streams.seats - 2 ||
+	if (listen_address.ss_family == AF_UNSPEC || streams.population >= streams.seats - 2 ||
 	    !board_reserve(&streams))
 		return;
 	create((ibal_connreq_t){ 0 }, (uint8_t)options.port);
