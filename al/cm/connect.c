@@ -84,7 +84,7 @@ static int check_device(const void *object, const struct adapter *adapter, uint8
 	    (!native->device[0] || strcmp(native->device, own) == 0))
 		return 0;
 	return ibal_set_error(
-		-EXDEV, "%s is on port %u of %s, but the request came by port %u of %s",
+		-EXDEV, "%s is on port %u of %s, but the request arrived on port %u of %s",
 		ibal_obj_name(object), port, own, native->port, request->adapter->info.name);
 }
 
@@ -124,7 +124,9 @@ int ibal_qp_accept(ibal_qp_t qp, ibal_connreq_t request, const struct ibal_conn_
 	return err;
 }
 
-/* Finds the caller's mistakes while the call can still fail, and sets a port of 0. */
+/*
+ * Checks the caller's arguments while the call can still fail. If *port is 0, stores the request's.
+ */
 static int check_accept(ibal_connreq_t handle, ibal_pd_t pd, const struct ibal_conn_attr *attr,
 			uint8_t *port)
 {
@@ -156,7 +158,7 @@ struct acceptance {
 	int err;
 };
 
-/* It also runs when the user's function throws. */
+/* This also runs if the user's prepare function throws. */
 static void finish_acceptance(const struct acceptance *acceptance)
 {
 	const struct qp_end end = { .source = QP_END_FAILURE, .status = acceptance->err };

@@ -180,7 +180,8 @@ static void announce(struct listener *listener, const struct cm_provider *provid
 	listener->turned_away++;
 	provider->reject(native, &no_data);
 	ibal_log(listener, IBAL_LOG_INFO, "rejects %s: %s", from.text,
-		 device ? ibal_last_error() : "it came by a device that is not served");
+		 device ? ibal_last_error()
+			: "it arrived on a device that the listener does not serve");
 }
 
 static void drop_peer(struct listener *listener, const struct cm_provider *provider,
@@ -334,7 +335,8 @@ static void back_off(struct listener *listener, int err, const char *why)
 	if ((err == -EMFILE || err == -ENFILE) && listener->silent)
 		listener->silent_limit = (listener->silent + 1) / 2;
 	if (!logged)
-		ibal_log(listener, IBAL_LOG_ERROR, "cannot take a peer, and will keep trying: %s",
+		ibal_log(listener, IBAL_LOG_ERROR,
+			 "cannot take an incoming connection, and will keep trying: %s",
 			 why ? why : ibal__strerror(err));
 }
 
@@ -500,7 +502,7 @@ static bool are_all_open(const struct survey *survey)
 	return true;
 }
 
-/* With NULL, a place for a new one. */
+/* With a NULL provider, returns an unused endpoint. */
 static struct endpoint *endpoint_of(struct listener *listener, const struct cm_provider *provider)
 {
 	for (unsigned i = 0; i < MAX_ENDPOINTS; i++)
@@ -625,7 +627,7 @@ static int add_endpoint(struct listener *listener, const struct survey *survey,
 	return ibal_set_error(err, "cannot watch for peers: %s", ibal__strerror(err));
 }
 
-/* A kind of device lacks an endpoint if it is new here, or if the address's device was lost. */
+/* A provider has no endpoint if its first device is new, or if the address's device was lost. */
 static void serve_new_devices(struct listener *listener)
 {
 	struct survey survey;

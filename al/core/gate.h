@@ -16,18 +16,25 @@
 #include "al/core/slot.h"
 #include "complib/hook.h"
 
-/* Any pin can take one of the first entries. A thread's further pins are counted in the slot. */
+/*
+ * Any pin can use one of these first entries. When they are full, further pins are counted in the
+ * slot.
+ */
 #define PIN_OPEN_ENTRIES 12
 
-/* The data path has the other entries to itself, and so needs no search. */
-enum pass_entry {
-	PASS_FOR_PROCESS = PIN_OPEN_ENTRIES,
-	PASS_FOR_CALLBACK, /* only under a pin in the entry above, so it is free when needed */
-	PASS_FOR_LEAF,	   /* a call that runs no callback, so it is always free */
+/* The other entries are reserved for the data path, which therefore needs no search. */
+enum reserved_entry {
+	ENTRY_FOR_PROCESS = PIN_OPEN_ENTRIES,
+	ENTRY_FOR_CALLBACK, /* used only under a pin in the entry above, so it is free when needed
+			     */
+	ENTRY_FOR_LEAF,	    /* for a call that makes no callback, so it is always free */
 	PIN_ENTRIES
 };
 
-/* An unused entry. Zero means that the thread is not registered, which closes the fast path. */
+/*
+ * An unused entry. Zero instead means that the thread is not registered, which forces the slow
+ * path.
+ */
 #define PIN_FREE 1
 
 struct pin_entry {
@@ -35,7 +42,7 @@ struct pin_entry {
 	const struct slot *slot;
 };
 
-/* Whether dispatchers read a record. They drop those of idle threads; see pin_record.c. */
+/* Whether dispatchers scan a record. They stop scanning those of idle threads; see pin_record.c. */
 enum pin_standing {
 	RECORD_UNLISTED,
 	RECORD_DOUBTED,
@@ -45,14 +52,15 @@ enum pin_standing {
 #define PIN_MEMOS 60
 
 /*
- * What a handle led to when the thread last pinned it: see pass_recall(). Only the thread reads it.
- * A memo's index has the handle's low bit, so one that is empty holds a handle with the other.
- * Before the thread's first pin they are all zero, and no pin holds since the record is not listed.
+ * A per-thread cache of what a handle resolved to when it was last pinned: see
+ * reserved_pin_cached(). A memo's index has the same low bit as its handle, so an empty memo stores
+ * a value with the other low bit. Before the thread's first pin the memos are all zero, but no pin
+ * can succeed then, because the record is not listed.
  */
 struct pin_memo {
 	ibal_obj_t handle;
 	const struct slot *slot;
-	void *part, *hold; /* the class's own */
+	void *part, *guard; /* for the class's own use */
 };
 
 /* A pin takes the first free entry, so its cost does not depend on the handle's value. */
@@ -65,7 +73,7 @@ struct pin_record {
 extern _Thread_local struct pin_record ibal__pins __attribute__((visibility("hidden")));
 
 enum pin_kind {
-	PIN_USER,     /* may not use the reserve that keeps the library going without memory */
+	PIN_USER,     /* may not use the reserve that lets the library work when out of memory */
 	PIN_CALL,     /* for the length of one call */
 	PIN_CALLBACK, /* only on a live object, even under a pin; sets no error */
 };
@@ -77,23 +85,26 @@ enum pin_outcome {
 };
 
 /*
- * Comes before a thread's first pin of any kind, and arranges to unpin when the thread exits. From
- * then on ibal__fence_all_threads() reaches the thread.
+ * Call before a thread's first pin of any kind. It arranges to unpin when the thread exits, and
+ * makes ibal__fence_all_threads() reach the thread.
  */
 void ibal__record_register(void);
-/* Follows a pin_fast() that did not hold. late is its entry after PIN_TOO_LATE, else NULL. */
+/* The slow path, after pin_fast() has failed. "late" is its entry after PIN_TOO_LATE, else NULL. */
 int ibal__pin_slow(ibal_obj_t handle, enum pin_kind kind, struct pin_entry *late);
 int ibal__unpin_slow(ibal_obj_t handle);
 /* Unpins, and gives -EBADF. */
 int ibal__pin_wrong_class(const struct slot *slot, ibal_obj_t handle, const struct ibal_class *cls);
-/* Has the dispatcher look at a closing object again. Any handle is safe. */
+/* Makes the dispatcher recheck a closing object. Any handle is safe. */
 void ibal__wake(ibal_obj_t handle);
 
 static ALWAYS_INLINE struct pin_record *own_record(void)
 {
 	struct pin_record *record = &ibal__pins;
 
-	/* Finding it counts as a call, which the compiler must not make again for each use. */
+	/*
+	 * The compiler treats a TLS lookup as a call. This keeps it from repeating that for each
+	 * use.
+	 */
 	__asm__("" : "+r"(record));
 	return record;
 }
@@ -114,7 +125,7 @@ static ALWAYS_INLINE struct pin_entry *entry_with(struct pin_record *record, iba
 	return NULL;
 }
 
-/* For an erased entry whose gate is not open to asymmetric pins. */
+/* The slow path of an unpin: the entry is erased, and the gate is closed or in fenced mode. */
 void ibal__pin_erase_fenced(struct pin_entry *entry, const struct slot *slot, ibal_obj_t handle);
 
 static ALWAYS_INLINE void pin_erase_of(struct pin_entry *entry, const struct slot *slot,
@@ -145,14 +156,17 @@ static ALWAYS_INLINE bool pin_record(const struct pin_record *record, struct pin
 		atomic_store(&entry->handle, handle);
 	else
 		store_release(&entry->handle, handle);
-	/* membarrier() makes a full fence of this when it matters. */
+	/* The dispatcher's membarrier() turns this into a full fence when that matters. */
 	atomic_signal_fence(memory_order_seq_cst);
 	test_hook(HOOK_PIN_RECORDED, handle);
 	return likely(atomic_load_explicit(&record->standing[mode], look) == RECORD_LISTED) &&
 	       likely(atomic_load_explicit(&slot->gate, look) == gate_key(handle, mode));
 }
 
-/* The first look keeps a stream of failing pins from holding a closing object for ever. */
+/*
+ * Checks the gate before recording the pin. Otherwise a stream of failing pins could delay a
+ * closing object's teardown for ever.
+ */
 static ALWAYS_INLINE enum pin_outcome pin_fast(const struct pin_record *record,
 					       struct pin_entry *entry, const struct slot *slot,
 					       ibal_obj_t handle)
@@ -162,7 +176,7 @@ static ALWAYS_INLINE enum pin_outcome pin_fast(const struct pin_record *record,
 	if (unlikely(!entry || !slot))
 		return PIN_NOT_TRIED;
 	entry->slot = slot;
-	/* The acquire pairs with the commit, to show a whole object. */
+	/* The acquire pairs with the commit, so that the object is seen fully built. */
 	gate = load_acquire(&slot->gate);
 	if (likely(gate == gate_key(handle, PIN_ASYMMETRIC)))
 		return pin_record(record, entry, slot, handle, PIN_ASYMMETRIC) ? PIN_HELD
@@ -211,27 +225,27 @@ static ALWAYS_INLINE int gate_unpin(ibal_obj_t handle)
 	return unpin_in_record(own_record(), handle);
 }
 
-/* A handle and the thread's record, which the data path finds once for the pin and the unpin. */
-struct pass {
+/* A handle and the thread's record, which the data path looks up once for both pin and unpin. */
+struct pin_ctx {
 	struct pin_record *record;
 	ibal_obj_t handle;
 };
 
-static ALWAYS_INLINE struct pass pass_for(ibal_obj_t handle)
+static ALWAYS_INLINE struct pin_ctx pin_ctx_for(ibal_obj_t handle)
 {
-	return (struct pass){ own_record(), handle };
+	return (struct pin_ctx){ own_record(), handle };
 }
 
 /* ibal_pin_as(), inlined: the state, or NULL with the error in *err. */
-static ALWAYS_INLINE void *pass_enter(struct pass pass, const struct ibal_class *cls, int *err)
+static ALWAYS_INLINE void *ctx_pin_as(struct pin_ctx ctx, const struct ibal_class *cls, int *err)
 {
 	struct slot *slot;
 
-	*err = pin_in_record(pass.record, pass.handle, PIN_CALL, &slot);
+	*err = pin_in_record(ctx.record, ctx.handle, PIN_CALL, &slot);
 	if (unlikely(*err))
 		return NULL;
 	if (unlikely(slot->cls != cls)) {
-		*err = ibal__pin_wrong_class(slot, pass.handle, cls);
+		*err = ibal__pin_wrong_class(slot, ctx.handle, cls);
 		return NULL;
 	}
 	assume(slot->state);
@@ -239,95 +253,99 @@ static ALWAYS_INLINE void *pass_enter(struct pass pass, const struct ibal_class 
 }
 
 /* ibal_callback_begin(), inlined. */
-static ALWAYS_INLINE bool pass_admit(struct pass pass)
+static ALWAYS_INLINE bool ctx_pin_live(struct pin_ctx ctx)
 {
 	struct slot *slot;
 
-	return !pin_in_record(pass.record, pass.handle, PIN_CALLBACK, &slot);
+	return !pin_in_record(ctx.record, ctx.handle, PIN_CALLBACK, &slot);
 }
 
-/* After either has succeeded. */
-static ALWAYS_INLINE void pass_leave(struct pass pass)
+/* Unpins, after either of those has succeeded. */
+static ALWAYS_INLINE void ctx_unpin(struct pin_ctx ctx)
 {
-	assume(pass.handle > PIN_FREE);
-	unpin_in_record(pass.record, pass.handle);
+	assume(ctx.handle > PIN_FREE);
+	unpin_in_record(ctx.record, ctx.handle);
 }
 
 /*
- * A pin in one of the data path's entries, which must be free. The slot may be NULL. After false it
- * has set no error, and the caller must try one of the pins above in its place.
+ * Pins in one of the data path's entries, which must be free. The slot may be NULL. If it returns
+ * false it has set no error, and the caller must fall back to one of the functions above.
  */
-static ALWAYS_INLINE bool pass_try(struct pass pass, enum pass_entry index, const struct slot *slot)
+static ALWAYS_INLINE bool reserved_pin(struct pin_ctx ctx, enum reserved_entry index,
+				       const struct slot *slot)
 {
-	struct pin_entry *entry = &pass.record->entries[index];
-	const enum pin_outcome outcome = pin_fast(pass.record, entry, slot, pass.handle);
+	struct pin_entry *entry = &ctx.record->entries[index];
+	const enum pin_outcome outcome = pin_fast(ctx.record, entry, slot, ctx.handle);
 
 	if (unlikely(outcome == PIN_TOO_LATE))
-		pin_erase(entry, pass.handle);
+		pin_erase(entry, ctx.handle);
 	return likely(outcome == PIN_HELD);
 }
 
 /* Also false in a thread that has never pinned. */
-static ALWAYS_INLINE bool pass_is_free(struct pass pass, enum pass_entry index)
+static ALWAYS_INLINE bool reserved_is_free(struct pin_ctx ctx, enum reserved_entry index)
 {
-	return load_relaxed(&pass.record->entries[index].handle) == PIN_FREE;
+	return load_relaxed(&ctx.record->entries[index].handle) == PIN_FREE;
 }
 
-/* Takes back a pin of pass_recall() that has not held, and empties the memo. */
-void ibal__pass_forget(enum pass_entry index, struct pin_memo *memo);
+/* Undoes a pin of reserved_pin_cached() that cannot be used, and empties the memo. */
+void ibal__memo_forget(enum reserved_entry index, struct pin_memo *memo);
 
 /*
- * As pass_try(), if the memo has the handle, which the thread has then found live in an instance
- * without counted_pins. That stands for the first look at the gate, so a failure empties the memo.
+ * Like reserved_pin(), but only if the memo has the handle. The thread then found the object live
+ * earlier, in an instance without counted_pins. That replaces the first check of the gate, so a
+ * failure must empty the memo.
  */
-static ALWAYS_INLINE bool pass_recall(struct pass pass, enum pass_entry index,
-				      struct pin_memo *memo)
+static ALWAYS_INLINE bool reserved_pin_cached(struct pin_ctx ctx, enum reserved_entry index,
+					      struct pin_memo *memo)
 {
-	struct pin_entry *entry = &pass.record->entries[index];
+	struct pin_entry *entry = &ctx.record->entries[index];
 
-	if (unlikely(memo->handle != pass.handle))
+	if (unlikely(memo->handle != ctx.handle))
 		return false;
-	if (likely(pin_record(pass.record, entry, memo->slot, pass.handle, PIN_ASYMMETRIC)))
+	if (likely(pin_record(ctx.record, entry, memo->slot, ctx.handle, PIN_ASYMMETRIC)))
 		return true;
-	ibal__pass_forget(index, memo);
+	ibal__memo_forget(index, memo);
 	return false;
 }
 
-/* The rest of pass_nest(), with counted_pins or at a closed gate. */
-bool ibal__pass_nest_fenced(struct pass pass, const struct slot *slot);
+/* The slow path of reserved_pin_nested(), for counted_pins or a closed gate. */
+bool ibal__pin_nested_fenced(struct pin_ctx ctx, const struct slot *slot);
 
 /*
- * Pins a live object in PASS_FOR_CALLBACK. The thread has another of the same instance pinned in
- * PASS_FOR_PROCESS, which keeps the record listed. The caller has seen the object whole, and does
- * not try again once it is closing, so the first look is not needed either.
+ * Pins a live object in ENTRY_FOR_CALLBACK. The thread has another object of the same instance
+ * pinned in ENTRY_FOR_PROCESS, which keeps its record listed. The caller has already seen the
+ * object fully built, and does not retry once it is closing, so the first check of the gate is not
+ * needed either.
  */
-static ALWAYS_INLINE bool pass_nest(struct pass pass, const struct slot *slot)
+static ALWAYS_INLINE bool reserved_pin_nested(struct pin_ctx ctx, const struct slot *slot)
 {
-	test_hook(HOOK_PIN_CHECKED, pass.handle);
-	store_release(&pass.record->entries[PASS_FOR_CALLBACK].handle, pass.handle);
+	test_hook(HOOK_PIN_CHECKED, ctx.handle);
+	store_release(&ctx.record->entries[ENTRY_FOR_CALLBACK].handle, ctx.handle);
 	atomic_signal_fence(memory_order_seq_cst);
-	test_hook(HOOK_PIN_RECORDED, pass.handle);
-	return likely(load_acquire(&slot->gate) == gate_key(pass.handle, PIN_ASYMMETRIC)) ||
-	       ibal__pass_nest_fenced(pass, slot);
+	test_hook(HOOK_PIN_RECORDED, ctx.handle);
+	return likely(load_acquire(&slot->gate) == gate_key(ctx.handle, PIN_ASYMMETRIC)) ||
+	       ibal__pin_nested_fenced(ctx, slot);
 }
 
 /* Ends any of those three. */
-static ALWAYS_INLINE void pass_end(struct pass pass, enum pass_entry index, const struct slot *slot)
+static ALWAYS_INLINE void reserved_unpin(struct pin_ctx ctx, enum reserved_entry index,
+					 const struct slot *slot)
 {
-	pin_erase_of(&pass.record->entries[index], slot, pass.handle);
+	pin_erase_of(&ctx.record->entries[index], slot, ctx.handle);
 }
 
 static ALWAYS_INLINE void *gate_enter(ibal_obj_t handle, const struct ibal_class *cls, int *err)
 {
-	return pass_enter(pass_for(handle), cls, err);
+	return ctx_pin_as(pin_ctx_for(handle), cls, err);
 }
 
 static ALWAYS_INLINE bool gate_admit(ibal_obj_t handle)
 {
-	return pass_admit(pass_for(handle));
+	return ctx_pin_live(pin_ctx_for(handle));
 }
 
-/* Whether destroy has yet to be called on it. */
+/* Whether the object is live: committed, and not yet destroyed. */
 static inline bool gate_is_open(ibal_obj_t handle)
 {
 	const struct slot *slot = slot_of(handle);

@@ -1,9 +1,12 @@
-/* All that the gate's fast path leaves over, and the pins of classes. */
+/* The slow paths of the gate, and the pin calls of <ibal/class.h>. */
 #include "al/core/pin.h"
 
 #include "al/core/error.h"
 
-/* The record was not listed, or the object is not live. Returns whether an entry holds it now. */
+/*
+ * The record was not listed, or the object is not live. Returns whether it is now pinned in an
+ * entry.
+ */
 static bool list_and_pin(const struct slot *slot, ibal_obj_t handle)
 {
 	struct pin_record *record = own_record();
@@ -39,7 +42,9 @@ int ibal__pin_slow(ibal_obj_t handle, enum pin_kind kind, struct pin_entry *late
 	err = pin_live(slot, handle, kind);
 	if (!err || kind == PIN_CALLBACK)
 		return err;
-	/* Counted, since the dispatcher may have read the free entries and not the earlier pin's.
+	/*
+	 * Use a counted pin: a scan in progress could miss both a new entry and, once erased, the
+	 * earlier pin's.
 	 */
 	if (slot && err == -ESTALE && ibal__pinned_here(handle))
 		err = ibal__counted_pin(slot, handle, kind, true);
@@ -48,7 +53,7 @@ int ibal__pin_slow(ibal_obj_t handle, enum pin_kind kind, struct pin_entry *late
 	return err ? ibal__fail_handle(handle) : 0;
 }
 
-COLD void ibal__pass_forget(enum pass_entry index, struct pin_memo *memo)
+COLD void ibal__memo_forget(enum reserved_entry index, struct pin_memo *memo)
 {
 	const ibal_obj_t handle = memo->handle;
 
@@ -57,15 +62,15 @@ COLD void ibal__pass_forget(enum pass_entry index, struct pin_memo *memo)
 		pin_erase_of(&ibal__pins.entries[index], memo->slot, handle);
 }
 
-bool ibal__pass_nest_fenced(struct pass pass, const struct slot *slot)
+bool ibal__pin_nested_fenced(struct pin_ctx ctx, const struct slot *slot)
 {
-	struct pin_entry *entry = &pass.record->entries[PASS_FOR_CALLBACK];
+	struct pin_entry *entry = &ctx.record->entries[ENTRY_FOR_CALLBACK];
 
-	atomic_store(&entry->handle, pass.handle);
-	if (likely(atomic_load(&slot->gate) == gate_key(pass.handle, PIN_FENCED)))
+	atomic_store(&entry->handle, ctx.handle);
+	if (likely(atomic_load(&slot->gate) == gate_key(ctx.handle, PIN_FENCED)))
 		return true;
 	atomic_store(&entry->handle, PIN_FREE);
-	ibal__wake(pass.handle);
+	ibal__wake(ctx.handle);
 	return false;
 }
 

@@ -17,20 +17,20 @@ int ibal__counted_pin(struct slot *slot, ibal_obj_t handle, enum pin_kind kind, 
 bool ibal__counted_unpin(ibal_obj_t handle);
 bool ibal__counted_has(ibal_obj_t handle);
 bool ibal__counted_any(void);
-/* With release false, the notes are only forgotten. */
+/* If release is false, the slots' counts are not decremented. */
 void ibal__counted_drop_all(bool release);
 
 /* pin_record.c: the records of all threads. */
 
-/* Has the dispatchers of one mode read this thread's record, which has a free entry. */
+/* Makes the dispatchers of one mode scan this thread's record, which has a free entry. */
 void ibal__record_list(enum pin_mode mode);
-/* Whether asymmetric pins can be had in this process. */
+/* Whether asymmetric pins work in this process. */
 bool ibal__records_enable(void);
 
 /* How often a survey also drops the records of idle threads. */
 #define SURVEYS_PER_SWEEP 16
 
-/* One reading of all the records, for all the objects that were marked before it began. */
+/* A survey is one scan of all the records. It covers the objects marked closing before it began. */
 struct survey {
 	enum pin_mode mode;
 	uint64_t number;
@@ -44,7 +44,7 @@ void ibal__survey_read(const struct survey *survey, void (*found)(ibal_obj_t han
 		       void *arg);
 /* How many threads have the handle in their records. */
 unsigned ibal__records_count(enum pin_mode mode, ibal_obj_t handle);
-/* Has every other thread that has ever pinned execute a full fence; 0 or -errno. */
+/* Makes every other thread that has ever pinned execute a full fence; 0 or -errno. */
 int ibal__records_fence(void);
 
 /* For process.c: each returns 0 or -errno, or cannot fail. */

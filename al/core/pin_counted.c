@@ -1,7 +1,7 @@
 /*
- * Counted pins: a count in the slot, and a note in the thread's own table. They serve where the
- * thread's record cannot: when it is full, when the thread is exiting, and for a further pin on an
- * object that is closing.
+ * Counted pins: a count in the slot, and a note in the thread's own hash table. They are used where
+ * the thread's record cannot be: when it is full, when the thread is exiting, and for a nested pin
+ * on an object that is closing.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -36,7 +36,7 @@ static size_t table_size(void)
 	return notes.grown ? notes.grown_size : BUILT_IN_NOTES;
 }
 
-/* The handle's note, or the empty place where it would go. */
+/* The handle's note, or the empty bucket where it would go. */
 static struct pin_note *place_of(ibal_obj_t handle)
 {
 	struct pin_note *all = table();
@@ -80,7 +80,9 @@ static void remove_note(struct pin_note *note)
 	size_t mask = table_size() - 1;
 
 	note->handle = 0;
-	/* Notes that had to step past this one must not be cut off from their own place. */
+	/*
+	 * Reinsert the notes that follow, whose probe sequences may have passed through this one.
+	 */
 	for (size_t at = (size_t)(note - all + 1) & mask; all[at].handle; at = (at + 1) & mask) {
 		struct pin_note moved = all[at];
 
@@ -97,7 +99,10 @@ static void uncount(struct slot *slot)
 
 	if (atomic_fetch_sub(&slot->pins, 1) != 1)
 		return;
-	/* Not the caller's handle: a stale one may have held up the slot's next object. */
+	/*
+	 * Do not use the caller's handle: if it was stale, its count delayed the slot's next
+	 * object.
+	 */
 	closing = ibal__slot_closing_handle(slot);
 	if (closing)
 		ibal__wake(closing);
@@ -122,7 +127,10 @@ int ibal__counted_pin(struct slot *slot, ibal_obj_t handle, enum pin_kind kind, 
 	    (kind == PIN_USER || notes.count == table_size() - 1))
 		return -ENOMEM;
 	test_hook(HOOK_PIN_CHECKED, handle);
-	/* Count, then look; the destroyer marks, then reads the count. One sees the other. */
+	/*
+	 * Count, then read the state; the destroyer marks, then reads the count. One sees the
+	 * other.
+	 */
 	atomic_fetch_add(&slot->pins, 1);
 	test_hook(HOOK_PIN_RECORDED, handle);
 	if (!pinned && !slot_is_live(slot, handle)) {

@@ -1,12 +1,13 @@
 /*
  * The registry of the threads' pin records, and the dispatcher's half of the gate.
  *
- * Dispatchers read only the records that are listed, and drop those of idle threads. Now and then
- * a survey marks every record as doubted before its barrier. A pin checks its record's standing
- * just as it checks the gate, so either it sees the doubt and lists the record again, or the survey
- * sees the pin. A record that is still doubted and empty after the barrier can therefore go.
+ * Dispatchers scan only the records that are listed, and unlist those of idle threads. To find
+ * those, an occasional survey marks every record as doubted before its barrier. A pin checks its
+ * record's standing just as it checks the gate, so either it sees the mark and lists the record
+ * again, or the survey sees the pin. A record that is still doubted and empty after the barrier can
+ * therefore be unlisted.
  *
- * Each mode has a list of its own, since only a barrier can drop a record from the asymmetric one.
+ * Each mode has its own list, since only a barrier can remove a record from the asymmetric one.
  */
 #include <pthread.h>
 
@@ -19,7 +20,7 @@ _Thread_local struct pin_record ibal__pins;
 enum thread_state {
 	THREAD_UNKNOWN,
 	THREAD_REGISTERED,
-	/* Its record may be freed with no further notice, so it is left to counted pins. */
+	/* Its record may be freed without further notice, so it must use counted pins. */
 	THREAD_EXITING,
 	THREAD_STRAY, /* the same, and it has pinned since */
 };
@@ -44,7 +45,7 @@ static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct list threads = { &threads, &threads };
 static struct list listed[PIN_MODES] = { { &listed[0], &listed[0] }, { &listed[1], &listed[1] } };
 static uint64_t surveys[PIN_MODES];
-static size_t strays; /* threads that may have pins, and are not among the above */
+static size_t strays; /* threads that may have pins, but are not in "threads" */
 static pthread_key_t exit_key;
 static atomic_bool have_key;
 
@@ -61,7 +62,7 @@ static bool has_others(const struct list *list, const struct list *own)
 /* Only while the record is on no list. */
 static void set_entries(ibal_obj_t value)
 {
-	/* The inline ibal_pin() looks at the slot that a free entry had last. */
+	/* The inline ibal_pin() reads the slot that a free entry last had, so it cannot be NULL. */
 	static const struct slot no_slot;
 
 	for (size_t i = 0; i < PIN_ENTRIES; i++)
@@ -125,7 +126,7 @@ void ibal__record_list(enum pin_mode mode)
 	_Atomic uint8_t *standing = &ibal__pins.standing[mode];
 	uint8_t was = RECORD_DOUBTED;
 
-	/* A busy thread gets no further than this, so a sweep never makes it wait for the lock. */
+	/* A busy thread returns here, so a sweep never makes it wait for the lock. */
 	if (!have_key || load_relaxed(standing) == RECORD_LISTED ||
 	    atomic_compare_exchange_strong(standing, &was, RECORD_LISTED))
 		return;
@@ -190,7 +191,10 @@ static void doubt_others(const struct survey *survey)
 
 int ibal__survey_begin(struct survey *survey, enum pin_mode mode)
 {
-	/* A thread that lists its record after this sees the marks, by way of the same lock. */
+	/*
+	 * A thread that lists its record after this sees the closed gates, because it takes the
+	 * same lock.
+	 */
 	ibal__records_lock();
 	survey->mode = mode;
 	survey->number = ++surveys[mode];
@@ -206,7 +210,7 @@ static void drop_if_doubted(struct listing *listing, const struct survey *survey
 	_Atomic uint8_t *standing = &listing->record->standing[survey->mode];
 	uint8_t was = RECORD_DOUBTED;
 
-	/* The doubt of a later survey has had no barrier yet. */
+	/* Keep a record that a later survey has doubted: that survey's barrier has not run yet. */
 	if (listing->doubted_by <= survey->number && load_relaxed(standing) == RECORD_DOUBTED &&
 	    atomic_compare_exchange_strong(standing, &was, RECORD_UNLISTED))
 		list_remove(&listing->link);
@@ -257,7 +261,10 @@ int ibal__records_fence(void)
 {
 	bool alone;
 
-	/* A thread that registers after this sees the caller's stores, by way of the same lock. */
+	/*
+	 * A thread that registers after this sees the caller's stores, because it takes the same
+	 * lock.
+	 */
 	ibal__records_lock();
 	alone = !strays && !has_others(&threads, &self.link);
 	ibal__records_unlock();

@@ -1,8 +1,8 @@
 /*
- * ibal_pin() and ibal_unpin(). Position-independent code must treat finding a thread-local variable
- * as a call, and the stack frame for that is a fifth of their cost. In a main program, though, the
- * variable lies at one distance from every thread's pointer, so there they do without.
- * <ibal/internal/pin.h> inlines the commonest case in the same way.
+ * ibal_pin() and ibal_unpin(). Position-independent code must treat a TLS lookup as a call, and the
+ * stack frame for that is a fifth of their cost. In a main program the record is at a fixed offset
+ * from the thread pointer, so there they use that offset instead. <ibal/internal/pin.h> inlines the
+ * commonest case in the same way.
  */
 #include <link.h>
 #include <sys/auxv.h>
@@ -66,7 +66,9 @@ static NOINLINE int pin_slowly(ibal_obj_t obj, void **context, struct pin_entry 
 	return err;
 }
 
-/* pin_in_record(), with its one call made last, so that the rest needs no stack frame. */
+/*
+ * pin_in_record(), with its only call in tail position, so that the fast path needs no stack frame.
+ */
 static ALWAYS_INLINE int pin_in(struct pin_record *record, ibal_obj_t obj, void **context)
 {
 	struct pin_entry *entry = entry_with(record, PIN_FREE);

@@ -146,7 +146,8 @@ struct cm_provider {
 	 * such as -EMFILE, the layer leaves the port alone for a while.
 	 */
 	int (*take)(struct cm_port *port, struct cm_request *request);
-	/* Optional: a device has been opened, which may have come since the port began to listen.
+	/*
+	 * Optional: a device has been opened, and may have appeared after the port began to listen.
 	 */
 	void (*refresh)(struct cm_port *port);
 	/* Must close the port even if a forked child has the descriptors open. */

@@ -137,12 +137,12 @@ struct adapter {
 };
 
 /* A device that is present. It gets another id if it leaves and returns. */
-struct sighting {
+struct present_device {
 	uint64_t id;
 	struct ibal_dev_info info;
 };
 
-typedef int sighting_fn(void *arg, const struct sighting *sighting);
+typedef int present_device_fn(void *arg, const struct present_device *present_device);
 
 /* One watch's part in one provider. The layer sets the first two fields. */
 struct provider_watch {
@@ -157,7 +157,7 @@ struct provider {
 	/* As ibal_dev_list(). */
 	int (*list)(struct ibal_dev_info *list, int room);
 	/* Calls see for each device, with no lock held, and stops at its first error. */
-	int (*scan)(sighting_fn *see, void *arg);
+	int (*scan)(present_device_fn *see, void *arg);
 	/* The id that a scan gives this device, for as long as it stays. */
 	uint64_t (*identify)(const struct adapter *adapter);
 	/* A failure sets error text, and leaves nothing to unwatch. */

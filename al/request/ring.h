@@ -66,7 +66,7 @@ static inline bool ring_is_pending(const struct ring *ring)
 }
 
 /* Whether completions have been handed to a callback that has not yet returned. */
-static ALWAYS_INLINE bool ring_is_lent(const struct ring *ring)
+static ALWAYS_INLINE bool ring_is_in_callback(const struct ring *ring)
 {
 	return load_relaxed(&ring->retired) != load_relaxed(&ring->head);
 }
@@ -164,16 +164,17 @@ static ALWAYS_INLINE void ring_skip_silent(struct ring *ring)
  * Returns the next completions in place, at most "room" and at most a BATCH. They stay valid until
  * the head moves again. At least one must be ready, and none may be silent.
  */
-static ALWAYS_INLINE const struct ibv_wc *ring_lend(struct ring *ring, int room, int *count)
+static ALWAYS_INLINE const struct ibv_wc *ring_take_in_place(struct ring *ring, int room,
+							     int *count)
 {
 	const uint64_t head = load_relaxed(&ring->head), index = head & ring->mask;
-	uint64_t lent = ring->done - head;
+	uint64_t taken = ring->done - head;
 
-	if (unlikely(lent > 1))
-		lent = min_size(min_size(lent, min_u32((uint32_t)room, BATCH)),
-				ring->mask + 1 - index);
-	store_release(&ring->head, head + lent);
-	*count = (int)lent;
+	if (unlikely(taken > 1))
+		taken = min_size(min_size(taken, min_u32((uint32_t)room, BATCH)),
+				 ring->mask + 1 - index);
+	store_release(&ring->head, head + taken);
+	*count = (int)taken;
 	return &ring->records[index];
 }
 

@@ -86,7 +86,7 @@ static int aim_at_sender(struct qp *qp, const struct ibv_wc *wc, const void *grh
 	    wc->qp_num != qp->sq.poster.qp_num)
 		return ibal_set_error(
 			-EINVAL,
-			"cannot create the AH: the completion is no successful receive of %s",
+			"cannot create the AH: the completion is not a successful receive of %s",
 			ibal_obj_name(qp));
 	*info = (struct ibal_ah_info){
 		.path = { .dlid = wc->slid,

@@ -7,7 +7,7 @@
 #define STREAK_GROWTH 8
 #define LONGEST_STREAK (UINT32_C(1) << 17)
 
-_Static_assert(_Alignof(struct pin_record) >= BIAS_SEATS, "a thread's id needs zero low bits");
+_Static_assert(_Alignof(struct pin_record) >= BIAS_ENTRIES, "a thread's id needs zero low bits");
 
 void ibal__biased_lock_init(struct biased_lock *lock, const void *object, bool eager)
 {
@@ -19,15 +19,15 @@ void ibal__biased_lock_init(struct biased_lock *lock, const void *object, bool e
 
 static COLD void revoke_bias(struct biased_lock *lock)
 {
-	struct bias_seat *seat = &lock->seats[load_relaxed(&lock->owner) % BIAS_SEATS];
+	struct bias_entry *entry = &lock->entries[load_relaxed(&lock->owner) % BIAS_ENTRIES];
 
 	store_relaxed(&lock->owner, 0);
-	atomic_store(&seat->granted, false);
+	atomic_store(&entry->granted, false);
 	/* After the barrier, either the owner sees that it has lost the bias, or we see it inside.
 	 */
 	for (unsigned tries = 0; ibal__fence_all_threads(lock->object); tries++)
 		ibal__give_way(tries);
-	for (unsigned tries = 0; load_acquire(&seat->inside.held); tries++)
+	for (unsigned tries = 0; load_acquire(&entry->inside.held); tries++)
 		ibal__give_way(tries);
 	lock->streak_needed = min_u32(lock->streak_needed * STREAK_GROWTH, LONGEST_STREAK);
 }
@@ -35,10 +35,10 @@ static COLD void revoke_bias(struct biased_lock *lock)
 static COLD void grant_bias(struct biased_lock *lock, uintptr_t thread)
 {
 	lock->streak = 0;
-	for (size_t i = 0; i < BIAS_SEATS; i++) {
+	for (size_t i = 0; i < BIAS_ENTRIES; i++) {
 		if (!lock->threads[i] || lock->threads[i] == thread) {
 			lock->threads[i] = thread;
-			store_relaxed(&lock->seats[i].granted, true);
+			store_relaxed(&lock->entries[i].granted, true);
 			store_release(&lock->owner, thread + i);
 			return;
 		}
@@ -55,15 +55,15 @@ static COLD void wait_in_line(struct biased_lock *lock)
 	lock_release(&lock->turnstile);
 }
 
-lock_hold ibal__biased_lock_slow(struct biased_lock *lock, bool seeks_bias)
+lock_guard ibal__biased_lock_slow(struct biased_lock *lock, bool seeks_bias)
 {
 	const uintptr_t thread = this_thread();
-	lock_hold hold = biased_lock_try(lock, thread);
+	lock_guard guard = biased_lock_try(lock, thread);
 
 	assume(lock);
 	/* For biased_lock_again(): its previous acquisition may have earned the bias. */
-	if (hold)
-		return hold;
+	if (guard)
+		return guard;
 	if (unlikely(load_relaxed(&lock->turnstile.held)) ||
 	    unlikely(!lock_try(&lock->plain.inside)))
 		wait_in_line(lock);
@@ -80,7 +80,7 @@ lock_hold ibal__biased_lock_slow(struct biased_lock *lock, bool seeks_bias)
 	return &lock->plain;
 }
 
-lock_hold ibal__biased_lock_briefly(struct biased_lock *lock)
+lock_guard ibal__biased_lock_briefly(struct biased_lock *lock)
 {
 	/*
 	 * Register the thread, so that the barrier reaches it. Even one that has never pinned can

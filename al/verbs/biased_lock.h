@@ -19,31 +19,31 @@
  * A former owner may be about to set "inside", however long ago it lost the bias. So an entry
  * belongs to its thread for ever, and only this many different threads can get one lock's bias.
  */
-#define BIAS_SEATS 8
+#define BIAS_ENTRIES 8
 
-struct bias_seat {
+struct bias_entry {
 	struct lock inside;
 	atomic_bool granted;
 };
 
 struct biased_lock {
 	_Atomic uintptr_t owner; /* a thread's id plus the index of its entry, or 0 */
-	struct bias_seat seats[BIAS_SEATS];
-	struct bias_seat plain; /* never granted; its "inside" is the plain lock */
+	struct bias_entry entries[BIAS_ENTRIES];
+	struct bias_entry plain; /* never granted; its "inside" is the plain lock */
 	struct lock turnstile;
 	bool eager; /* its user has promised one thread at a time */
 
 	/* Under the plain lock. */
 	uint32_t streak;	/* acquisitions in a row by the last thread */
 	uint32_t streak_needed; /* to get the bias; 0 if membarrier() may not be used */
-	uintptr_t last, threads[BIAS_SEATS];
+	uintptr_t last, threads[BIAS_ENTRIES];
 	const void *object;
 };
 
 /* What to pass to biased_unlock(): the holder's own entry, or the plain lock's. */
-typedef struct bias_seat *lock_hold;
+typedef struct bias_entry *lock_guard;
 
-/* Unique among the living threads, and a multiple of BIAS_SEATS. */
+/* Unique among the living threads, and a multiple of BIAS_ENTRIES. */
 static ALWAYS_INLINE uintptr_t this_thread(void)
 {
 	return (uintptr_t)&ibal__pins;
@@ -51,62 +51,62 @@ static ALWAYS_INLINE uintptr_t this_thread(void)
 
 /* object is the state of the lock's object. With eager, the first user gets the bias at once. */
 void ibal__biased_lock_init(struct biased_lock *lock, const void *object, bool eager);
-lock_hold ibal__biased_lock_slow(struct biased_lock *lock, bool seeks_bias);
+lock_guard ibal__biased_lock_slow(struct biased_lock *lock, bool seeks_bias);
 /*
  * For the control path. It uses the bias if the thread has it, but does not count towards getting
  * it.
  */
-lock_hold ibal__biased_lock_briefly(struct biased_lock *lock);
+lock_guard ibal__biased_lock_briefly(struct biased_lock *lock);
 
 /* Takes the lock if the entry, which is the caller's own, still has the bias. */
-static ALWAYS_INLINE bool seat_enter(struct bias_seat *seat)
+static ALWAYS_INLINE bool bias_enter(struct bias_entry *entry)
 {
 	/* A thread can reuse a dead one's id. TSan does not see libc's ordering of the two. */
 	if (SANITIZING)
-		(void)load_acquire(&seat->inside.held);
-	store_relaxed(&seat->inside.held, true);
+		(void)load_acquire(&entry->inside.held);
+	store_relaxed(&entry->inside.held, true);
 	/* Store before loading "granted"; membarrier() turns this into a full fence. */
 	atomic_signal_fence(memory_order_seq_cst);
-	if (likely(load_acquire(&seat->granted)))
+	if (likely(load_acquire(&entry->granted)))
 		return true;
-	lock_release(&seat->inside);
+	lock_release(&entry->inside);
 	return false;
 }
 
 /* Returns NULL unless the thread, which is this_thread(), has the bias. */
-static ALWAYS_INLINE lock_hold biased_lock_try(struct biased_lock *lock, uintptr_t thread)
+static ALWAYS_INLINE lock_guard biased_lock_try(struct biased_lock *lock, uintptr_t thread)
 {
 	const uintptr_t index = load_acquire(&lock->owner) ^ thread;
 
-	if (unlikely(index >= BIAS_SEATS) || unlikely(!seat_enter(&lock->seats[index])))
+	if (unlikely(index >= BIAS_ENTRIES) || unlikely(!bias_enter(&lock->entries[index])))
 		return NULL;
-	return &lock->seats[index];
+	return &lock->entries[index];
 }
 
-static ALWAYS_INLINE lock_hold biased_lock_as(struct biased_lock *lock, bool seeks_bias)
+static ALWAYS_INLINE lock_guard biased_lock_as(struct biased_lock *lock, bool seeks_bias)
 {
-	lock_hold hold = biased_lock_try(lock, this_thread());
+	lock_guard guard = biased_lock_try(lock, this_thread());
 
-	return likely(hold) ? hold : ibal__biased_lock_slow(lock, seeks_bias);
+	return likely(guard) ? guard : ibal__biased_lock_slow(lock, seeks_bias);
 }
 
 /* For the data path. The caller has an object pinned, so the barrier reaches its thread. */
-static ALWAYS_INLINE lock_hold biased_lock(struct biased_lock *lock)
+static ALWAYS_INLINE lock_guard biased_lock(struct biased_lock *lock)
 {
 	return biased_lock_as(lock, true);
 }
 
 /* The same, but faster, for a thread that has just unlocked with this value. */
-static ALWAYS_INLINE lock_hold biased_lock_again(struct biased_lock *lock, lock_hold hold)
+static ALWAYS_INLINE lock_guard biased_lock_again(struct biased_lock *lock, lock_guard guard)
 {
-	if (likely(load_relaxed(&hold->granted)) && likely(seat_enter(hold)))
-		return hold;
+	if (likely(load_relaxed(&guard->granted)) && likely(bias_enter(guard)))
+		return guard;
 	return ibal__biased_lock_slow(lock, true);
 }
 
-static ALWAYS_INLINE void biased_unlock(lock_hold hold)
+static ALWAYS_INLINE void biased_unlock(lock_guard guard)
 {
-	lock_release(&hold->inside);
+	lock_release(&guard->inside);
 }
 
 #endif

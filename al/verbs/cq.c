@@ -33,19 +33,19 @@ static const char *const mode_names[] = {
 	[IBAL_CQ_POLL] = "IBAL_CQ_POLL",
 };
 
-static lock_hold lock_briefly(struct cq *cq)
+static lock_guard lock_briefly(struct cq *cq)
 {
 	return ibal__biased_lock_briefly(&cq->lock);
 }
 
 static ALWAYS_INLINE bool has_events(const struct cq *cq)
 {
-	return load_relaxed(&cq->chores) & CHORE_EVENTS;
+	return load_relaxed(&cq->deferred) & DEFERRED_EVENTS;
 }
 
 static bool has_fd(const struct cq *cq)
 {
-	return load_acquire(&cq->chores) & CHORE_FD;
+	return load_acquire(&cq->deferred) & DEFERRED_FD;
 }
 
 /* Wakes whoever runs this CQ's handlers: the waiter on its descriptor, or the dispatcher. */
@@ -96,7 +96,7 @@ static ALWAYS_INLINE void list_if_ready(struct cq *cq, struct queue *queue)
 	if (likely(!queue->paused))
 		list_append(&cq->ready, &queue->ready);
 	else
-		queue->ops->kept_back(queue);
+		queue->ops->ready_while_paused(queue);
 }
 
 /* Successful unsignaled sends need no callback, so they retire as soon as they reach the head. */
@@ -109,12 +109,12 @@ static ALWAYS_INLINE void retire_silent(struct queue *queue)
 /* Call after some of the queue's requests have finished. */
 static NOINLINE void advance(struct cq *cq, struct queue *queue)
 {
-	if (queue->poster.selective && !ring_is_lent(&queue->ring))
+	if (queue->poster.selective && !ring_is_in_callback(&queue->ring))
 		retire_silent(queue);
 	list_if_ready(cq, queue);
 }
 
-static NOINLINE void give_back_any(struct queue *queue)
+static NOINLINE void finish_any_batch(struct queue *queue)
 {
 	if (!queue->poster.selective) {
 		if (queue->member.shared)
@@ -129,12 +129,12 @@ static NOINLINE void give_back_any(struct queue *queue)
 }
 
 /* Call after completions have been handed to the user and their callback, if any, has returned. */
-static ALWAYS_INLINE void give_back(struct queue *queue)
+static ALWAYS_INLINE void finish_batch(struct queue *queue)
 {
 	if (likely(queue->simple))
 		retire(queue);
 	else
-		give_back_any(queue);
+		finish_any_batch(queue);
 }
 
 static void set_paused(struct queue *queue, bool paused)
@@ -192,7 +192,7 @@ static NOINLINE int complete_probe(struct queue *queue, const struct ibv_wc *wc)
 }
 
 /* The slow path: records any one completion that is not part of a run. */
-static NOINLINE void enter_one(struct cq *cq, const struct ibv_wc *wc)
+static NOINLINE void record_one(struct cq *cq, const struct ibv_wc *wc)
 {
 	const enum wr_id_kind kind = wc->wr_id & WR_ID_KIND_MASK;
 	struct queue *queue = kind == WR_ID_SHARED ? queue_by_qp_num(cq, wc->qp_num)
@@ -219,8 +219,8 @@ static NOINLINE void enter_one(struct cq *cq, const struct ibv_wc *wc)
  * Records the run of in-order successes that begins at *next, and returns its queue; or NULL if
  * there is no such run.
  */
-static ALWAYS_INLINE struct queue *enter_run(struct cq *cq, const struct ibv_wc **next,
-					     const struct ibv_wc *end)
+static ALWAYS_INLINE struct queue *record_run(struct cq *cq, const struct ibv_wc **next,
+					      const struct ibv_wc *end)
 {
 	const struct ibv_wc *const wc = *next;
 	struct queue *queue = queue_by_index(cq, wc->wr_id);
@@ -241,15 +241,15 @@ static ALWAYS_INLINE void end_run(struct cq *cq, struct queue *queue)
 		list_append(&cq->ready, &queue->ready);
 }
 
-static NOINLINE void enter_all(struct cq *cq, const struct ibv_wc *wc, const struct ibv_wc *end)
+static NOINLINE void record_all(struct cq *cq, const struct ibv_wc *wc, const struct ibv_wc *end)
 {
 	while (wc != end) {
-		struct queue *queue = enter_run(cq, &wc, end);
+		struct queue *queue = record_run(cq, &wc, end);
 
 		if (likely(queue))
 			end_run(cq, queue);
 		else
-			enter_one(cq, wc++);
+			record_one(cq, wc++);
 	}
 }
 
@@ -281,14 +281,14 @@ static ALWAYS_INLINE int reap_lone(struct cq *cq, struct queue **lone)
 	if (count <= 0)
 		return unlikely(count) ? fail_poll(cq) : 0;
 	counter_add(&cq->entries, (unsigned)count);
-	queue = lone ? enter_run(cq, &next, wc + count) : NULL;
+	queue = lone ? record_run(cq, &next, wc + count) : NULL;
 	if (likely(next == wc + count) && queue_is_plain(queue)) {
 		*lone = queue;
 		return count;
 	}
 	if (queue)
 		end_run(cq, queue);
-	enter_all(cq, next, wc + count);
+	record_all(cq, next, wc + count);
 	return count;
 }
 
@@ -336,12 +336,12 @@ void ibal__cq_reap_without_waiting(struct cq *cq)
 	bool more = true;
 
 	for (uint32_t left = load_relaxed(&cq->most_polls); more && left; left--) {
-		lock_hold hold = lock_briefly(cq);
+		lock_guard guard = lock_briefly(cq);
 
 		more = reap(cq) != 0;
 		if (more)
 			kick(cq);
-		biased_unlock(hold);
+		biased_unlock(guard);
 	}
 }
 
@@ -356,10 +356,10 @@ void ibal__cq_reap(struct cq *cq)
 
 static void set_method(struct cq *cq, enum poll_method method)
 {
-	lock_hold hold = lock_briefly(cq);
+	lock_guard guard = lock_briefly(cq);
 
 	cq->method = method;
-	biased_unlock(hold);
+	biased_unlock(guard);
 }
 
 static enum poll_method usual_method(const struct cq *cq)
@@ -431,7 +431,7 @@ static int add_indexes(struct cq *cq)
 int ibal__cq_attach(struct queue *queue, enum wr_id_kind kind)
 {
 	struct cq *cq = queue->cq;
-	lock_hold hold = lock_briefly(cq);
+	lock_guard guard = lock_briefly(cq);
 	const int err = cq->first_free ? 0 : add_indexes(cq);
 
 	if (!err) {
@@ -442,7 +442,7 @@ int ibal__cq_attach(struct queue *queue, enum wr_id_kind kind)
 		ibal__ring_start(&queue->ring, kind, index, cq->indexes[index].next_seq);
 		set_paused(queue, false);
 	}
-	biased_unlock(hold);
+	biased_unlock(guard);
 	if (err == -ENOSPC)
 		return ibal_set_error(err, "cannot create the QP: a CQ can serve %u queues",
 				      RING_MAX_QUEUES - 1);
@@ -452,37 +452,37 @@ int ibal__cq_attach(struct queue *queue, enum wr_id_kind kind)
 void ibal__cq_map(struct queue *queue)
 {
 	struct cq *cq = queue->cq;
-	lock_hold hold = lock_briefly(cq);
+	lock_guard guard = lock_briefly(cq);
 	struct queue *earlier = queue_by_qp_num(cq, queue->poster.qp_num);
 
 	if (earlier) {
 		/*
 		 * The device has reused the number of a QP whose last completions are still unread.
 		 */
-		biased_unlock(hold);
+		biased_unlock(guard);
 		ibal__cq_reap(cq);
-		hold = lock_briefly(cq);
+		guard = lock_briefly(cq);
 		earlier = queue_by_qp_num(cq, queue->poster.qp_num);
 	}
 	if (earlier)
 		ibal__hash_remove(&cq->by_qp_num, &earlier->by_qp_num);
 	ibal__hash_add(&cq->by_qp_num, &queue->by_qp_num, queue->poster.qp_num);
-	biased_unlock(hold);
+	biased_unlock(guard);
 }
 
 /* Under the event lock. */
 static void unannounce(struct cq *cq, struct queue *queue)
 {
-	list_remove(&queue->eventful);
-	if (list_empty(&cq->eventful))
-		cq->chores &= (uint8_t)~CHORE_EVENTS;
+	list_remove(&queue->with_events);
+	if (list_empty(&cq->with_events))
+		cq->deferred &= (uint8_t)~DEFERRED_EVENTS;
 }
 
 void ibal__cq_detach(struct queue *queue)
 {
 	struct cq *cq = queue->cq;
 	const uint32_t index = (uint32_t)queue->ring.tag >> WR_ID_KIND_BITS;
-	lock_hold hold = lock_briefly(cq);
+	lock_guard guard = lock_briefly(cq);
 
 	if (index) {
 		cq->queues[index] = NULL;
@@ -491,7 +491,7 @@ void ibal__cq_detach(struct queue *queue)
 	}
 	if (queue->member.shared)
 		ibal__hash_remove(&cq->by_qp_num, &queue->by_qp_num);
-	biased_unlock(hold);
+	biased_unlock(guard);
 	lock_acquire(&cq->event_lock);
 	unannounce(cq, queue);
 	lock_release(&cq->event_lock);
@@ -502,15 +502,15 @@ void ibal__cq_announce(struct queue *queue)
 	struct cq *cq = queue->cq;
 
 	lock_acquire(&cq->event_lock);
-	if (!list_linked(&queue->eventful))
-		list_append(&cq->eventful, &queue->eventful);
-	cq->chores |= CHORE_EVENTS;
+	if (!list_linked(&queue->with_events))
+		list_append(&cq->with_events, &queue->with_events);
+	cq->deferred |= DEFERRED_EVENTS;
 	lock_release(&cq->event_lock);
 	wake(cq);
 }
 
 /* Ends a change that may have made completions ready without any event from the device. */
-static void show_and_unlock(struct queue *queue, lock_hold hold)
+static void show_and_unlock(struct queue *queue, lock_guard guard)
 {
 	struct cq *cq = queue->cq;
 
@@ -519,53 +519,53 @@ static void show_and_unlock(struct queue *queue, lock_hold hold)
 		cq->urgent = true;
 		kick(cq);
 	}
-	biased_unlock(hold);
+	biased_unlock(guard);
 }
 
 void ibal__cq_pause(struct queue *queue, bool paused)
 {
-	lock_hold hold = lock_briefly(queue->cq);
+	lock_guard guard = lock_briefly(queue->cq);
 
 	set_paused(queue, paused);
-	show_and_unlock(queue, hold);
+	show_and_unlock(queue, guard);
 }
 
 void ibal__cq_flush(struct queue *queue, uint64_t seq)
 {
-	lock_hold hold = lock_briefly(queue->cq);
+	lock_guard guard = lock_briefly(queue->cq);
 
 	ibal__ring_flush(&queue->ring, seq);
-	show_and_unlock(queue, hold);
+	show_and_unlock(queue, guard);
 }
 
 void ibal__cq_flush_all(struct queue *queue)
 {
-	lock_hold hold = lock_briefly(queue->cq);
+	lock_guard guard = lock_briefly(queue->cq);
 
 	queue->member.sealed = true;
 	ibal__ring_flush(&queue->ring, 0);
-	show_and_unlock(queue, hold);
+	show_and_unlock(queue, guard);
 }
 
 void ibal__cq_void(struct queue *queue)
 {
-	lock_hold hold = lock_briefly(queue->cq);
+	lock_guard guard = lock_briefly(queue->cq);
 
 	if (queue->member.shared)
 		ibal__shared_void(queue);
 	else
 		ibal__ring_void(&queue->ring);
-	biased_unlock(hold);
+	biased_unlock(guard);
 }
 
 void ibal__cq_retract(struct queue *queue, uint64_t seq)
 {
-	lock_hold hold = lock_briefly(queue->cq);
+	lock_guard guard = lock_briefly(queue->cq);
 
 	store_relaxed(&queue->ring.tail, seq);
 	/* An MR may be waiting for one of those requests, so make every waiter recheck. */
 	waiters_wake(&queue->waiters, UINT64_MAX);
-	biased_unlock(hold);
+	biased_unlock(guard);
 }
 
 /*
@@ -586,16 +586,16 @@ static bool await(struct queue *queue, struct waiter *waiter, uint64_t seq)
 
 bool ibal__cq_await_all(struct queue *queue)
 {
-	lock_hold hold = lock_briefly(queue->cq);
+	lock_guard guard = lock_briefly(queue->cq);
 	const bool waits = await(queue, &queue->returned, load_acquire(&queue->ring.tail));
 
-	biased_unlock(hold);
+	biased_unlock(guard);
 	return waits;
 }
 
 bool ibal__cq_await_room(struct queue *queue, uint64_t head)
 {
-	lock_hold hold = lock_briefly(queue->cq);
+	lock_guard guard = lock_briefly(queue->cq);
 	const struct heap_node *queued = &queue->room.node;
 	const bool waits = load_acquire(&queue->ring.head) < head;
 
@@ -604,57 +604,57 @@ bool ibal__cq_await_room(struct queue *queue, uint64_t head)
 	 */
 	if (waits && (!heap_has(&queue->waiters, queued) || head < queued->key))
 		await(queue, &queue->room, head);
-	biased_unlock(hold);
+	biased_unlock(guard);
 	return waits;
 }
 
 bool ibal__cq_await_key(struct key_use *use, struct waiter *waiter)
 {
 	struct queue *queue = container_of(use->cache, struct queue, poster.keys);
-	lock_hold hold;
+	lock_guard guard;
 	bool waits;
 
 	if (load_acquire(&use->last) <= load_acquire(&queue->ring.retired))
 		return false;
-	hold = lock_briefly(queue->cq);
+	guard = lock_briefly(queue->cq);
 	waits = await(queue, waiter, key_use_last_posted(use, load_acquire(&queue->ring.tail)));
-	biased_unlock(hold);
+	biased_unlock(guard);
 	return waits;
 }
 
 bool ibal__cq_await(struct queue *queue, struct waiter *waiter, uint64_t seq)
 {
-	lock_hold hold = lock_briefly(queue->cq);
+	lock_guard guard = lock_briefly(queue->cq);
 	const bool waits = !queue->closed && await(queue, waiter, seq);
 
-	biased_unlock(hold);
+	biased_unlock(guard);
 	return waits;
 }
 
 void ibal__cq_close_queue(struct queue *queue)
 {
-	lock_hold hold = lock_briefly(queue->cq);
+	lock_guard guard = lock_briefly(queue->cq);
 
 	queue->closed = true;
 	waiters_wake(&queue->waiters, UINT64_MAX);
-	biased_unlock(hold);
+	biased_unlock(guard);
 }
 
 bool ibal__cq_is_pending(struct queue *queue)
 {
-	lock_hold hold = lock_briefly(queue->cq);
+	lock_guard guard = lock_briefly(queue->cq);
 	const bool pending = ring_is_pending(&queue->ring);
 
-	biased_unlock(hold);
+	biased_unlock(guard);
 	return pending;
 }
 
 bool ibal__cq_needs_reaping(struct queue *queue)
 {
-	lock_hold hold = lock_briefly(queue->cq);
+	lock_guard guard = lock_briefly(queue->cq);
 	const bool needs = needs_reaping(queue);
 
-	biased_unlock(hold);
+	biased_unlock(guard);
 	return needs;
 }
 
@@ -716,27 +716,27 @@ static ALWAYS_INLINE void trace_batch(const struct queue *queue, const struct ba
 
 static void end_reclaim(struct queue *const *queue)
 {
-	lock_hold hold = lock_briefly((*queue)->cq);
+	lock_guard guard = lock_briefly((*queue)->cq);
 
-	give_back(*queue);
-	biased_unlock(hold);
+	finish_batch(*queue);
+	biased_unlock(guard);
 }
 
 void ibal__cq_reclaim(struct queue *queue, ibal_reclaim_fn *on_reclaim, void *context)
 {
 	for (;;) {
 		struct batch batch;
-		lock_hold hold = lock_briefly(queue->cq);
+		lock_guard guard = lock_briefly(queue->cq);
 		const int count = has_results(queue) ? take_batch(queue, &batch, BATCH) : 0;
 
-		biased_unlock(hold);
+		biased_unlock(guard);
 		if (!count)
 			return;
 
-		struct queue *const lent ON_EXIT(end_reclaim) = queue;
+		struct queue *const in_handler ON_EXIT(end_reclaim) = queue;
 
-		trace_batch(lent, &batch, count);
-		USDT(completion, lent->handle, &batch.wc[0], count);
+		trace_batch(in_handler, &batch, count);
+		USDT(completion, in_handler->handle, &batch.wc[0], count);
 		if (on_reclaim)
 			on_reclaim(batch.wc, count, context);
 	}
@@ -745,14 +745,14 @@ void ibal__cq_reclaim(struct queue *queue, ibal_reclaim_fn *on_reclaim, void *co
 /* ---- Delivering to handlers ---- */
 
 /* Under the lock, which it releases: lets another thread deliver. If "more" is set, wakes one. */
-static ALWAYS_INLINE void end_delivery(struct cq *cq, lock_hold hold, bool more)
+static ALWAYS_INLINE void end_delivery(struct cq *cq, lock_guard guard, bool more)
 {
 	cq->delivering = false;
 	if (unlikely(cq->missed)) {
 		cq->missed = false;
 		ibal_task_defer(&cq->task);
 	}
-	biased_unlock(hold);
+	biased_unlock(guard);
 	if (unlikely(more))
 		wake(cq);
 }
@@ -761,30 +761,30 @@ static ALWAYS_INLINE void end_delivery(struct cq *cq, lock_hold hold, bool more)
 struct callback {
 	struct cq *cq;
 	struct queue *queue; /* pinned, and its completions are with the callback; may be NULL */
-	bool nested;	     /* the pin is pass_nest()'s */
+	bool nested;	     /* the pin is reserved_pin_nested()'s */
 };
 
 static ALWAYS_INLINE void unpin_queue(struct pin_record *record, const struct queue *queue,
 				      bool nested)
 {
-	const struct pass pass = { record, queue->handle };
+	const struct pin_ctx ctx = { record, queue->handle };
 
 	if (nested)
-		pass_end(pass, PASS_FOR_CALLBACK, queue->slot);
+		reserved_unpin(ctx, ENTRY_FOR_CALLBACK, queue->slot);
 	else
-		pass_leave(pass);
+		ctx_unpin(ctx);
 }
 
 static COLD void recover_from_throw(struct cq *cq, struct queue *queue, bool nested)
 {
-	lock_hold hold = lock_briefly(cq);
+	lock_guard guard = lock_briefly(cq);
 
 	if (queue) {
-		give_back(queue);
+		finish_batch(queue);
 		unpin_queue(own_record(), queue, nested);
 	}
 	cq->missed = true;
-	end_delivery(cq, hold, true);
+	end_delivery(cq, guard, true);
 }
 
 static ALWAYS_INLINE void end_callback(const struct callback *callback)
@@ -795,13 +795,13 @@ static ALWAYS_INLINE void end_callback(const struct callback *callback)
 
 /* One thread's turn at running a CQ's handlers. It holds the lock, except during a callback. */
 struct turn {
-	lock_hold hold;
+	lock_guard guard;
 	int left; /* of its budget */
 	bool dry; /* its last poll has emptied the device */
 };
 
 /* Skips a queue whose object could not be pinned. Returns false if that was for lack of memory. */
-static COLD bool pass_over(struct queue *queue)
+static COLD bool skip_queue(struct queue *queue)
 {
 	/* A closing QP's completions are returned by its teardown, so pause its queue. */
 	set_paused(queue, !gate_is_open(queue->handle));
@@ -822,13 +822,13 @@ static ALWAYS_INLINE struct turn call_handler(struct cq *cq, struct queue *queue
 	int count;
 
 	if (plain)
-		wc = ring_lend(&queue->ring, turn.left, &count);
+		wc = ring_take_in_place(&queue->ring, turn.left, &count);
 	else
 		count = take_batch(queue, &batch, turn.left < BATCH ? turn.left : BATCH);
 	list_the_rest(cq, queue);
 	turn.left -= count;
 	counter_add(&cq->delivered, (uint64_t)count);
-	biased_unlock(turn.hold);
+	biased_unlock(turn.guard);
 	{
 		struct callback callback ON_EXIT(end_callback) = { cq, queue, nested };
 
@@ -839,11 +839,11 @@ static ALWAYS_INLINE struct turn call_handler(struct cq *cq, struct queue *queue
 		queue->on_completion((ibal_qp_t){ queue->handle }, wc, count, queue->context);
 		callback.cq = NULL;
 	}
-	turn.hold = biased_lock_again(&cq->lock, turn.hold);
+	turn.guard = biased_lock_again(&cq->lock, turn.guard);
 	if (plain)
 		retire(queue);
 	else
-		give_back_any(queue);
+		finish_any_batch(queue);
 	unpin_queue(record, queue, nested);
 	return turn;
 }
@@ -856,7 +856,7 @@ static NOINLINE struct turn call_any_handler(struct cq *cq, struct queue *queue,
 
 /*
  * Reaps and delivers until the budget is spent. Until a queue's object is pinned, only the CQ's
- * lock keeps the queue from being freed. "nested" says that the CQ is pinned in PASS_FOR_PROCESS.
+ * lock keeps the queue from being freed. "nested" says that the CQ is pinned in ENTRY_FOR_PROCESS.
  * On return, "dry" also means that no queue is ready.
  */
 static ALWAYS_INLINE struct turn deliver(struct cq *cq, struct turn turn, const bool nested)
@@ -867,15 +867,16 @@ static ALWAYS_INLINE struct turn deliver(struct cq *cq, struct turn turn, const 
 	for (uint32_t polls = load_relaxed(&cq->most_polls);; polls--) {
 		while (!list_empty(&cq->ready)) {
 			struct queue *queue;
-			struct pass pass;
+			struct pin_ctx ctx;
 
 			if (unlikely(!turn.left))
-				return (struct turn){ turn.hold, 0, false };
+				return (struct turn){ turn.guard, 0, false };
 			queue = pop_ready(cq);
-			pass = (struct pass){ record, queue->handle };
-			if (unlikely(nested ? !pass_nest(pass, queue->slot) : !pass_admit(pass))) {
-				if (!pass_over(queue))
-					return (struct turn){ turn.hold, turn.left, false };
+			ctx = (struct pin_ctx){ record, queue->handle };
+			if (unlikely(nested ? !reserved_pin_nested(ctx, queue->slot)
+					    : !ctx_pin_live(ctx))) {
+				if (!skip_queue(queue))
+					return (struct turn){ turn.guard, turn.left, false };
 			} else if (queue_is_plain(queue)) {
 				turn = call_handler(cq, queue, turn, record, nested, true);
 			} else {
@@ -901,8 +902,8 @@ static bool deliver_event(struct cq *cq)
 	bool admitted = false, over;
 
 	lock_acquire(&cq->event_lock);
-	if (!list_empty(&cq->eventful)) {
-		queue = container_of(cq->eventful.next, struct queue, eventful);
+	if (!list_empty(&cq->with_events)) {
+		queue = container_of(cq->with_events.next, struct queue, with_events);
 		handle = queue->handle;
 		admitted = gate_admit(handle);
 	}
@@ -920,20 +921,20 @@ static bool deliver_event(struct cq *cq)
 }
 
 /* Drops the lock for the callbacks, and takes it again. */
-static NOINLINE lock_hold deliver_events(struct cq *cq, lock_hold hold)
+static NOINLINE lock_guard deliver_events(struct cq *cq, lock_guard guard)
 {
 	struct callback callback ON_EXIT(end_callback) = { .cq = cq };
 
-	biased_unlock(hold);
+	biased_unlock(guard);
 	for (int i = 0; i < EVENTS_PER_PASS && deliver_event(cq); i++)
 		;
 	callback.cq = NULL;
 	return lock_briefly(cq);
 }
 
-static ALWAYS_INLINE lock_hold deliver_any_events(struct cq *cq, lock_hold hold)
+static ALWAYS_INLINE lock_guard deliver_any_events(struct cq *cq, lock_guard guard)
 {
-	return unlikely(has_events(cq)) ? deliver_events(cq, hold) : hold;
+	return unlikely(has_events(cq)) ? deliver_events(cq, guard) : guard;
 }
 
 static ALWAYS_INLINE bool has_backlog(const struct cq *cq)
@@ -943,7 +944,7 @@ static ALWAYS_INLINE bool has_backlog(const struct cq *cq)
 
 static ALWAYS_INLINE bool needs_full_turn(const struct cq *cq)
 {
-	return !list_empty(&cq->ready) || load_relaxed(&cq->chores);
+	return !list_empty(&cq->ready) || load_relaxed(&cq->deferred);
 }
 
 /*
@@ -951,9 +952,9 @@ static ALWAYS_INLINE bool needs_full_turn(const struct cq *cq)
  * It either leaves the CQ armed or requests another wake-up. Releases the lock, and returns the
  * rest of the budget.
  */
-static int deliver_and_arm(struct cq *cq, lock_hold hold, int budget)
+static int deliver_and_arm(struct cq *cq, lock_guard guard, int budget)
 {
-	struct turn turn = { deliver_any_events(cq, hold), budget, false };
+	struct turn turn = { deliver_any_events(cq, guard), budget, false };
 	const bool clears = has_fd(cq);
 	int before;
 
@@ -963,10 +964,10 @@ static int deliver_and_arm(struct cq *cq, lock_hold hold, int budget)
 	 */
 	do {
 		before = turn.left;
-		turn = deliver_unnested(cq, (struct turn){ turn.hold, turn.left, false });
+		turn = deliver_unnested(cq, (struct turn){ turn.guard, turn.left, false });
 	} while (turn.dry && turn.left != before);
 	if (turn.dry && (clears || !load_relaxed(&cq->armed))) {
-		biased_unlock(turn.hold);
+		biased_unlock(turn.guard);
 		if (clears && ibal__cq_fd_clear(&cq->fd, cq->dev))
 			note_completion_event(cq);
 		test_hook(HOOK_CQ_ARMING, ibal_obj_handle(cq));
@@ -975,8 +976,8 @@ static int deliver_and_arm(struct cq *cq, lock_hold hold, int budget)
 		/* A completion from before the arming raises no event. */
 		turn = deliver_unnested(cq, (struct turn){ lock_briefly(cq), turn.left, false });
 	}
-	hold = deliver_any_events(cq, turn.hold);
-	end_delivery(cq, hold, !turn.dry || has_backlog(cq));
+	guard = deliver_any_events(cq, turn.guard);
+	end_delivery(cq, guard, !turn.dry || has_backlog(cq));
 	return turn.left;
 }
 
@@ -993,25 +994,25 @@ static COLD int refuse(const struct cq *cq, const char *call, int count)
 static ALWAYS_INLINE int finish_turn(struct cq *cq, struct turn turn, const bool nested)
 {
 	if (unlikely(has_fd(cq)))
-		return deliver_and_arm(cq, turn.hold, turn.left);
-	turn.hold = deliver_any_events(cq, turn.hold);
+		return deliver_and_arm(cq, turn.guard, turn.left);
+	turn.guard = deliver_any_events(cq, turn.guard);
 	turn = nested ? deliver(cq, turn, true) : deliver_unnested(cq, turn);
-	turn.hold = deliver_any_events(cq, turn.hold);
+	turn.guard = deliver_any_events(cq, turn.guard);
 	/* Completions that are still in the device have raised their own event. */
-	end_delivery(cq, turn.hold, has_backlog(cq));
+	end_delivery(cq, turn.guard, has_backlog(cq));
 	return turn.left;
 }
 
-static NOINLINE int finish_nested_turn(struct cq *cq, lock_hold hold, int left, bool dry)
+static NOINLINE int finish_nested_turn(struct cq *cq, lock_guard guard, int left, bool dry)
 {
-	return finish_turn(cq, (struct turn){ hold, left, dry }, true);
+	return finish_turn(cq, (struct turn){ guard, left, dry }, true);
 }
 
 /* If another thread is delivering, releases the lock and returns false. */
-static ALWAYS_INLINE bool begin_turn(struct cq *cq, lock_hold hold)
+static ALWAYS_INLINE bool begin_turn(struct cq *cq, lock_guard guard)
 {
 	if (unlikely(cq->delivering)) {
-		biased_unlock(hold);
+		biased_unlock(guard);
 		return false;
 	}
 	cq->delivering = true;
@@ -1019,54 +1020,56 @@ static ALWAYS_INLINE bool begin_turn(struct cq *cq, lock_hold hold)
 }
 
 /*
- * The fast path of ibal_cq_process(), with the CQ pinned in PASS_FOR_PROCESS. Releases the lock. It
- * handles the commonest cases itself: no completions, or a single batch.
+ * The fast path of ibal_cq_process(), with the CQ pinned in ENTRY_FOR_PROCESS. Releases the lock.
+ * It handles the commonest cases itself: no completions, or a single batch.
  */
-static ALWAYS_INLINE int process(struct cq *cq, lock_hold hold, struct pin_record *record,
+static ALWAYS_INLINE int process(struct cq *cq, lock_guard guard, struct pin_record *record,
 				 int budget)
 {
-	struct turn turn = { hold, budget, true };
+	struct turn turn = { guard, budget, true };
 	struct queue *lone = NULL;
 	int count;
 
-	if (!begin_turn(cq, hold))
+	if (!begin_turn(cq, guard))
 		return 0;
 	if (unlikely(needs_full_turn(cq)))
-		return budget - finish_nested_turn(cq, hold, budget, false);
+		return budget - finish_nested_turn(cq, guard, budget, false);
 	count = reap_lone(cq, &lone);
 	if (likely(lone)) {
-		if (likely(pass_nest((struct pass){ record, lone->handle }, lone->slot)))
+		if (likely(reserved_pin_nested((struct pin_ctx){ record, lone->handle },
+					       lone->slot)))
 			turn = call_handler(cq, lone, turn, record, true, true);
 		else
-			pass_over(lone);
+			skip_queue(lone);
 	}
 	if (unlikely(needs_full_turn(cq)) || unlikely(count >= cq->full_poll))
-		return budget - finish_nested_turn(cq, turn.hold, turn.left, count < cq->full_poll);
-	end_delivery(cq, turn.hold, false);
+		return budget -
+		       finish_nested_turn(cq, turn.guard, turn.left, count < cq->full_poll);
+	end_delivery(cq, turn.guard, false);
 	return budget - turn.left;
 }
 
 static NOINLINE int pin_and_process(ibal_cq_t cq, int budget)
 {
-	const struct pass pass = pass_for(cq.obj);
+	const struct pin_ctx ctx = pin_ctx_for(cq.obj);
 	int err;
-	struct cq *state = pass_enter(pass, &ibal__cq_class, &err);
+	struct cq *state = ctx_pin_as(ctx, &ibal__cq_class, &err);
 
 	if (!state)
 		return err;
 
-	const struct pass pinned ON_EXIT(leave_on_exit) = pass;
+	const struct pin_ctx pinned ON_EXIT(leave_on_exit) = ctx;
 
 	if (state->mode == IBAL_CQ_POLL || budget < 0)
 		return refuse(state, "ibal_cq_process", budget);
 
 	struct cq *const occupied ON_EXIT(cq_leave) = cq_enter(state);
 
-	lock_hold hold = biased_lock(&state->lock);
+	lock_guard guard = biased_lock(&state->lock);
 
-	if (!begin_turn(state, hold))
+	if (!begin_turn(state, guard))
 		return 0;
-	return budget - finish_turn(state, (struct turn){ hold, budget, false }, false);
+	return budget - finish_turn(state, (struct turn){ guard, budget, false }, false);
 }
 
 static struct biased_lock *lock_for_process(void *state)
@@ -1083,24 +1086,25 @@ struct process_pin {
 
 static ALWAYS_INLINE void end_process_pin(const struct process_pin *pin)
 {
-	pass_end((struct pass){ pin->record, pin->cq->handle }, PASS_FOR_PROCESS, pin->cq->slot);
+	reserved_unpin((struct pin_ctx){ pin->record, pin->cq->handle }, ENTRY_FOR_PROCESS,
+		       pin->cq->slot);
 }
 
 int ibal_cq_process(ibal_cq_t cq, int budget)
 {
-	static const struct call call = { &ibal__cq_class, 0, lock_for_process, PASS_FOR_PROCESS,
+	static const struct call call = { &ibal__cq_class, 0, lock_for_process, ENTRY_FOR_PROCESS,
 					  MEMOS_OF_PROCESS };
-	const struct pass pass = pass_for(cq.obj);
-	const struct pin_memo *held = likely(budget > 0) ? shortcut_enter(&call, pass) : NULL;
+	const struct pin_ctx ctx = pin_ctx_for(cq.obj);
+	const struct pin_memo *memo = likely(budget > 0) ? shortcut_enter(&call, ctx) : NULL;
 
-	if (likely(held)) {
-		const struct process_pin pinned ON_EXIT(end_process_pin) = { pass.record,
-									     held->part };
+	if (likely(memo)) {
+		const struct process_pin pinned ON_EXIT(end_process_pin) = { ctx.record,
+									     memo->part };
 		struct cq *occupied ON_EXIT(cq_leave) = NULL;
 
-		if (cq_try_enter(held->part, &occupied))
-			return process(held->part, held->hold, pass.record, budget);
-		biased_unlock(held->hold);
+		if (cq_try_enter(memo->part, &occupied))
+			return process(memo->part, memo->guard, ctx.record, budget);
+		biased_unlock(memo->guard);
 	}
 	return pin_and_process(cq, budget);
 }
@@ -1112,7 +1116,7 @@ static int open_fd(struct cq *cq)
 	lock_acquire(&cq->event_lock);
 	if (!has_fd(cq))
 		err = ibal__cq_fd_open(&cq->fd);
-	if (err || atomic_fetch_or(&cq->chores, CHORE_FD) & CHORE_FD) {
+	if (err || atomic_fetch_or(&cq->deferred, DEFERRED_FD) & DEFERRED_FD) {
 		lock_release(&cq->event_lock);
 		return err;
 	}
@@ -1120,11 +1124,11 @@ static int open_fd(struct cq *cq)
 	arm_device(cq, false);
 	ibal__cq_reap_without_waiting(cq);
 
-	lock_hold hold = lock_briefly(cq);
+	lock_guard guard = lock_briefly(cq);
 
 	if (has_backlog(cq))
 		wake(cq);
-	biased_unlock(hold);
+	biased_unlock(guard);
 	return 0;
 }
 
@@ -1156,7 +1160,7 @@ int ibal_cq_fd(ibal_cq_t cq)
  */
 static _Thread_local struct notices {
 	unsigned depth;
-	struct queue *borrowed;
+	struct queue *pinned;
 } notices;
 
 /* Under the lock. Skips closing QPs, whose completions are returned by their teardown. */
@@ -1176,15 +1180,15 @@ static ALWAYS_INLINE bool has_ready(struct cq *cq)
  * Pins a queue for this thread's on_notify. Until that returns, other threads' on_notify calls skip
  * the queue.
  */
-static NOINLINE bool borrow(struct queue *queue)
+static NOINLINE bool pin_for_notify(struct queue *queue)
 {
-	if (queue->borrower)
-		return queue->borrower == &notices;
+	if (queue->notify_thread)
+		return queue->notify_thread == &notices;
 	if (!gate_admit(queue->handle))
 		return false;
-	queue->borrower = &notices;
-	queue->next_borrowed = notices.borrowed;
-	notices.borrowed = queue;
+	queue->notify_thread = &notices;
+	queue->next_pinned = notices.pinned;
+	notices.pinned = queue;
 	return true;
 }
 
@@ -1197,10 +1201,10 @@ static ALWAYS_INLINE int poll_queue(struct cq *cq, struct queue *queue, struct i
 
 	USDT(completion, queue->handle, wc, count);
 	list_the_rest(cq, queue);
-	if (plain && likely(!queue->borrower))
+	if (plain && likely(!queue->notify_thread))
 		retire(queue);
-	else if (!queue->borrower)
-		give_back(queue);
+	else if (!queue->notify_thread)
+		finish_batch(queue);
 	counter_add(&cq->delivered, (uint64_t)count);
 	return count;
 }
@@ -1215,7 +1219,7 @@ struct polled {
 };
 
 /* Returns false if the poll must stop here. */
-static bool poll_first(struct cq *cq, struct polled *polled, struct list *passed_over)
+static bool poll_first(struct cq *cq, struct polled *polled, struct list *skipped)
 {
 	struct queue *queue = first_ready(cq);
 	const bool traced = load_relaxed(&queue->poster.traced);
@@ -1226,8 +1230,8 @@ static bool poll_first(struct cq *cq, struct polled *polled, struct list *passed
 	if (unlikely(traced) && (polled->count || !polled->may_trace))
 		return false;
 	list_remove(&queue->ready);
-	if (unlikely(notices.depth) && !borrow(queue)) {
-		list_append(passed_over, &queue->ready);
+	if (unlikely(notices.depth) && !pin_for_notify(queue)) {
+		list_append(skipped, &queue->ready);
 		return true;
 	}
 	if (unlikely(traced) && gate_admit(queue->handle))
@@ -1238,20 +1242,20 @@ static bool poll_first(struct cq *cq, struct polled *polled, struct list *passed
 }
 
 /* Releases the lock. "dry" says that the caller has just emptied the device's CQ. */
-static NOINLINE void poll_results(struct cq *cq, lock_hold hold, struct polled *polled, bool dry)
+static NOINLINE void poll_results(struct cq *cq, lock_guard guard, struct polled *polled, bool dry)
 {
-	struct list passed_over;
+	struct list skipped;
 
-	list_init(&passed_over);
+	list_init(&skipped);
 	for (uint32_t polls = load_relaxed(&cq->most_polls);; polls--) {
 		while (polled->count < polled->room && !polled->stopped && has_ready(cq))
-			polled->stopped = !poll_first(cq, polled, &passed_over);
+			polled->stopped = !poll_first(cq, polled, &skipped);
 		if (dry || polled->stopped || polled->count == polled->room || !polls)
 			break;
 		dry = reap(cq) < cq->full_poll;
 	}
-	list_splice(&cq->ready, &passed_over);
-	biased_unlock(hold);
+	list_splice(&cq->ready, &skipped);
+	biased_unlock(guard);
 }
 
 static void begin_polling(struct polled *polled, struct ibv_wc *wc, int count, int room,
@@ -1286,14 +1290,14 @@ static int poll_and_trace(struct cq *cq, int room, struct ibv_wc *wc)
 
 static NOINLINE int pin_and_poll(ibal_cq_t cq, int count, struct ibv_wc *wc)
 {
-	const struct pass pass = pass_for(cq.obj);
+	const struct pin_ctx ctx = pin_ctx_for(cq.obj);
 	int err;
-	struct cq *state = pass_enter(pass, &ibal__cq_class, &err);
+	struct cq *state = ctx_pin_as(ctx, &ibal__cq_class, &err);
 
 	if (unlikely(!state))
 		return err;
 
-	const struct pass pinned ON_EXIT(leave_on_exit) = pass;
+	const struct pin_ctx pinned ON_EXIT(leave_on_exit) = ctx;
 	struct cq *const occupied ON_EXIT(cq_leave) = cq_enter(state);
 
 	(void)pinned;
@@ -1306,35 +1310,35 @@ static NOINLINE int pin_and_poll(ibal_cq_t cq, int count, struct ibv_wc *wc)
 }
 
 /* Returns the complement of the count if it has stopped at a traced queue. */
-static NOINLINE int finish_quiet_poll(struct cq *cq, lock_hold hold, struct ibv_wc *wc, int count,
+static NOINLINE int finish_quiet_poll(struct cq *cq, lock_guard guard, struct ibv_wc *wc, int count,
 				      int room, bool dry)
 {
 	struct polled polled;
 
 	begin_polling(&polled, wc, count, room, false);
-	poll_results(cq, hold, &polled, dry);
+	poll_results(cq, guard, &polled, dry);
 	return polled.stopped ? ~polled.count : polled.count;
 }
 
 /*
  * The fast path of ibal_cq_poll(), for a thread that is not inside on_notify. It makes no callback.
  */
-static ALWAYS_INLINE int poll_quietly(struct cq *cq, lock_hold hold, int room, struct ibv_wc *wc)
+static ALWAYS_INLINE int poll_quietly(struct cq *cq, lock_guard guard, int room, struct ibv_wc *wc)
 {
 	struct queue *lone = NULL;
 	int count = 0;
 	bool dry;
 
 	if (unlikely(!list_empty(&cq->ready)))
-		return finish_quiet_poll(cq, hold, wc, 0, room, false);
+		return finish_quiet_poll(cq, guard, wc, 0, room, false);
 	dry = reap_lone(cq, &lone) < cq->full_poll;
 	if (likely(lone) && likely(slot_is_open(lone->slot, lone->handle)))
 		count = poll_queue(cq, lone, wc, NULL, room, true);
 	else if (lone)
 		set_paused(lone, true);
 	if (unlikely(!dry) || unlikely(!list_empty(&cq->ready)))
-		return finish_quiet_poll(cq, hold, wc, count, room, dry);
-	biased_unlock(hold);
+		return finish_quiet_poll(cq, guard, wc, count, room, dry);
+	biased_unlock(guard);
 	return count;
 }
 
@@ -1356,22 +1360,23 @@ static struct biased_lock *lock_for_poll(void *state)
 
 int ibal_cq_poll(ibal_cq_t cq, int count, struct ibv_wc *wc)
 {
-	static const struct call call = { &ibal__cq_class, 0, lock_for_poll, PASS_FOR_LEAF,
+	static const struct call call = { &ibal__cq_class, 0, lock_for_poll, ENTRY_FOR_LEAF,
 					  MEMOS_OF_POLL };
-	const struct pass pass = pass_for(cq.obj);
-	const struct pin_memo *held =
-		likely(count > 0 && wc && !notices.depth) ? shortcut_enter(&call, pass) : NULL;
+	const struct pin_ctx ctx = pin_ctx_for(cq.obj);
+	const struct pin_memo *memo =
+		likely(count > 0 && wc && !notices.depth) ? shortcut_enter(&call, ctx) : NULL;
 	int result = -1;
 
-	if (likely(held)) {
-		struct cq *state = held->part, *occupied = NULL;
+	if (likely(memo)) {
+		struct cq *state = memo->part, *occupied = NULL;
 
 		if (cq_try_enter(state, &occupied))
-			result = poll_quietly(state, held->hold, count, wc);
+			result = poll_quietly(state, memo->guard, count, wc);
 		else
-			biased_unlock(held->hold);
+			biased_unlock(memo->guard);
 		cq_leave(&occupied);
-		pass_end((struct pass){ pass.record, state->handle }, PASS_FOR_LEAF, state->slot);
+		reserved_unpin((struct pin_ctx){ ctx.record, state->handle }, ENTRY_FOR_LEAF,
+			       state->slot);
 	}
 	return likely(result >= 0) ? result : poll_the_rest(cq, count, wc, ~result);
 }
@@ -1389,28 +1394,28 @@ static void reap_until_ready(struct cq *cq)
  */
 static void look_after_arming(struct cq *cq)
 {
-	lock_hold hold = lock_briefly(cq);
+	lock_guard guard = lock_briefly(cq);
 
 	reap_until_ready(cq);
 	/* If polling is suspended, ibal__cq_resume() will find them. */
 	cq->urgent = has_ready(cq) || cq->method == POLL_SUSPENDED;
 	kick(cq);
-	biased_unlock(hold);
+	biased_unlock(guard);
 }
 
 static void arm_for_notice(struct cq *cq, enum cq_notice notice)
 {
-	lock_hold hold;
+	lock_guard guard;
 
 	test_hook(HOOK_CQ_ARMING, ibal_obj_handle(cq));
 	/*
 	 * Arm under the lock, because on some devices a solicited-only arming replaces a wider one.
 	 */
-	hold = lock_briefly(cq);
+	guard = lock_briefly(cq);
 	if (notice > cq->notice)
 		cq->notice = notice;
 	arm_device(cq, cq->notice == NOTICE_SOLICITED);
-	biased_unlock(hold);
+	biased_unlock(guard);
 	look_after_arming(cq);
 }
 
@@ -1436,15 +1441,15 @@ int ibal_cq_arm(ibal_cq_t cq, bool solicited_only)
 static void end_notice(const ibal_obj_t *handle)
 {
 	notices.depth--;
-	while (!notices.depth && notices.borrowed) {
-		struct queue *queue = notices.borrowed;
-		lock_hold hold = lock_briefly(queue->cq);
+	while (!notices.depth && notices.pinned) {
+		struct queue *queue = notices.pinned;
+		lock_guard guard = lock_briefly(queue->cq);
 
-		notices.borrowed = queue->next_borrowed;
-		queue->borrower = NULL;
-		give_back(queue);
+		notices.pinned = queue->next_pinned;
+		queue->notify_thread = NULL;
+		finish_batch(queue);
 		kick(queue->cq);
-		biased_unlock(hold);
+		biased_unlock(guard);
 		gate_unpin(queue->handle);
 	}
 	gate_unpin(*handle);
@@ -1452,7 +1457,7 @@ static void end_notice(const ibal_obj_t *handle)
 
 static void notify_if_due(struct cq *cq)
 {
-	lock_hold hold = lock_briefly(cq);
+	lock_guard guard = lock_briefly(cq);
 	const bool fired = cq->notice != NOTICE_NONE && !load_relaxed(&cq->armed);
 	bool due;
 
@@ -1462,7 +1467,7 @@ static void notify_if_due(struct cq *cq)
 	      (cq->notice == NOTICE_ANY || fired || cq->urgent);
 	if (due)
 		cq->notice = NOTICE_NONE;
-	biased_unlock(hold);
+	biased_unlock(guard);
 	if (!due && fired) {
 		/*
 		 * The event was for a send that the library signaled, or for a completion that has
@@ -1480,11 +1485,11 @@ static void notify_if_due(struct cq *cq)
 /* ---- The object ---- */
 
 /* The CQ's own callbacks. It drops the lock for them, and takes it again. */
-static lock_hold call_for_cq(struct cq *cq, lock_hold hold)
+static lock_guard call_for_cq(struct cq *cq, lock_guard guard)
 {
 	struct callback callback ON_EXIT(end_callback) = { .cq = cq };
 
-	biased_unlock(hold);
+	biased_unlock(guard);
 	ibal__inbox_deliver(&cq->inbox, INBOX_SIZE, cq, cq->on_event);
 	if (cq->mode == IBAL_CQ_POLL)
 		notify_if_due(cq);
@@ -1495,7 +1500,7 @@ static lock_hold call_for_cq(struct cq *cq, lock_hold hold)
 static void run(void *arg, unsigned reasons)
 {
 	struct cq *cq = arg;
-	lock_hold hold = lock_briefly(cq);
+	lock_guard guard = lock_briefly(cq);
 
 	if (reasons & IBAL_TASK_TIMER && has_fd(cq))
 		wake(cq);
@@ -1505,18 +1510,18 @@ static void run(void *arg, unsigned reasons)
 	}
 	if (cq->delivering) {
 		cq->missed = true;
-		biased_unlock(hold);
+		biased_unlock(guard);
 		return;
 	}
 	cq->delivering = true;
 	if (cq->mode == IBAL_CQ_POLL && has_events(cq))
-		hold = deliver_events(cq, hold);
+		guard = deliver_events(cq, guard);
 	if (cq->mode == IBAL_CQ_POLL || load_relaxed(&cq->inbox.count))
-		hold = call_for_cq(cq, hold);
+		guard = call_for_cq(cq, guard);
 	if (cq->mode == IBAL_CQ_DISPATCH)
-		deliver_and_arm(cq, hold, TASK_BUDGET);
+		deliver_and_arm(cq, guard, TASK_BUDGET);
 	else
-		end_delivery(cq, hold, cq->mode == IBAL_CQ_POLL && has_events(cq));
+		end_delivery(cq, guard, cq->mode == IBAL_CQ_POLL && has_events(cq));
 }
 
 static void on_async_event(void *state, enum ibv_event_type type)
@@ -1556,7 +1561,7 @@ int ibal__cq_init(struct cq *cq)
 	ibal__biased_lock_init(&cq->lock, cq, cq->single_threaded);
 	ibal__biased_lock_init(&cq->doorbell, cq, true);
 	list_init(&cq->ready);
-	list_init(&cq->eventful);
+	list_init(&cq->with_events);
 	ibal_task_init(&cq->task, cq, 0, run, cq);
 	cq->target.notify = on_completion_event;
 	pthread_once(&once, register_atfork);
@@ -1590,7 +1595,7 @@ bool ibal__cq_occupy(struct cq *cq, struct cq **occupied)
 	return true;
 }
 
-void ibal__cq_report_intruder(const struct cq *cq)
+void ibal__cq_report_second_thread(const struct cq *cq)
 {
 	static const char complaint[] =
 		"two threads are inside this single_threaded CQ or its QPs at once";

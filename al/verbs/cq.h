@@ -23,9 +23,9 @@ enum cq_notice {
 };
 
 /* Work other than completions that the delivering thread must check for. */
-enum cq_chore {
-	CHORE_EVENTS = 1 << 0, /* some queue's object has events to deliver */
-	CHORE_FD = 1 << 1,     /* ibal_cq_fd() has been called */
+enum cq_deferred {
+	DEFERRED_EVENTS = 1 << 0, /* some queue's object has events to deliver */
+	DEFERRED_FD = 1 << 1,	  /* ibal_cq_fd() has been called */
 };
 
 struct cq {
@@ -34,7 +34,7 @@ struct cq {
 	const struct slot *slot; /* the handle's */
 	enum ibal_cq_mode mode;
 	bool single_threaded;
-	_Atomic uint8_t chores; /* enum cq_chore; written under the event lock */
+	_Atomic uint8_t deferred; /* enum cq_deferred; written under the event lock */
 
 	/*
 	 * The lock guards these. It is held to poll the device and record completions, and never
@@ -66,7 +66,7 @@ struct cq {
 	atomic_bool armed;  /* the device's event for the last arming has yet to come */
 	atomic_bool broken; /* by IBV_EVENT_CQ_ERR */
 	struct lock event_lock;
-	struct list eventful; /* queues whose objects have events to deliver */
+	struct list with_events; /* queues whose objects have events to deliver */
 
 	/* See ibal__cq_suspend(), and create_unlocked_cq in struct provider. */
 	pthread_mutex_t suspend;
@@ -149,9 +149,12 @@ bool ibal__cq_await_all(struct queue *queue);
 /* Until the ring's head has reached that number; the waiter is queue->room. */
 bool ibal__cq_await_room(struct queue *queue, uint64_t head);
 key_await_fn ibal__cq_await_key;
-/* Until the requests below seq are back, or the queue is closed. It may be repeated at any time. */
+/*
+ * Until the requests below seq have retired, or the queue is closed. It may be repeated at any
+ * time.
+ */
 bool ibal__cq_await(struct queue *queue, struct waiter *waiter, uint64_t seq);
-/* No request will come back before the teardown. Every waiter is woken, to look again. */
+/* Says that no request will retire before the teardown, and makes every waiter recheck. */
 void ibal__cq_close_queue(struct queue *queue);
 
 /* Whether the device still has some of the queue's requests. */
@@ -167,7 +170,7 @@ void ibal__cq_announce(struct queue *queue);
  * can report a second thread. Other builds have no code here. *occupied is for cq_leave().
  */
 bool ibal__cq_occupy(struct cq *cq, struct cq **occupied);
-void ibal__cq_report_intruder(const struct cq *cq);
+void ibal__cq_report_second_thread(const struct cq *cq);
 
 /* Returns false if another thread is inside. It calls no user, so it is safe under a lock. */
 static ALWAYS_INLINE bool cq_try_enter(struct cq *cq, struct cq **occupied)
@@ -180,7 +183,7 @@ static ALWAYS_INLINE struct cq *cq_enter(struct cq *cq)
 	struct cq *occupied = NULL;
 
 	if (!cq_try_enter(cq, &occupied))
-		ibal__cq_report_intruder(cq);
+		ibal__cq_report_second_thread(cq);
 	return occupied;
 }
 

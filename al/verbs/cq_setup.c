@@ -183,7 +183,8 @@ static int configure(struct cq *cq, const struct ibal_cq_attr *attr)
 	uint32_t size = attr->size;
 
 	if ((unsigned)attr->mode > IBAL_CQ_POLL)
-		return ibal_set_error(-EINVAL, "cannot create the CQ: %d is no enum ibal_cq_mode",
+		return ibal_set_error(-EINVAL,
+				      "cannot create the CQ: %d is not a valid enum ibal_cq_mode",
 				      (int)attr->mode);
 	if (attr->comp_vector < 0 || (attr->comp_vector && attr->comp_vector >= vectors))
 		return ibal_set_error(-EINVAL,

@@ -145,7 +145,7 @@ static int on_async_event(struct adapter *adapter, const struct ibv_async_event 
 	}
 }
 
-static bool sounds_gone(int err)
+static bool may_mean_gone(int err)
 {
 	return err == -EIO || err == -ENODEV || err == -ENXIO;
 }
@@ -154,10 +154,10 @@ bool ibal__dev_has_gone(struct dev *dev, int err)
 {
 	struct ibv_device_attr attr;
 
-	if (!sounds_gone(err))
+	if (!may_mean_gone(err))
 		return false;
 	/* Ask the device: its fatal event may still be unread, or be the application's to read. */
-	if (!dev->lost && sounds_gone(dev_provider(dev)->query_device(&dev->adapter, &attr)))
+	if (!dev->lost && may_mean_gone(dev_provider(dev)->query_device(&dev->adapter, &attr)))
 		lose_device(&dev->adapter);
 	return dev->lost;
 }
@@ -207,11 +207,11 @@ int ibal__dev_pinned(struct dev *dev, int err, const char *action)
 int ibal__dev_destroyed(struct dev *dev, int err, const char *action)
 {
 	/* The parents of a leaked native object stay busy until the device is closed. */
-	if (err == -EBUSY && dev->littered)
+	if (err == -EBUSY && dev->leaked)
 		return 0;
 	if (!ibal__dev_has_gone(dev, err))
 		return ibal__dev_result(dev, err, action);
-	dev->littered = true;
+	dev->leaked = true;
 	return 0;
 }
 
@@ -405,7 +405,8 @@ int ibal_dev_feed_event(ibal_dev_t dev, const struct ibv_async_event *event)
 int ibal_dev_list(struct ibal_dev_info *list, int room)
 {
 	if (room < 0)
-		return ibal_set_error(-EINVAL, "cannot list devices into room for %d", room);
+		return ibal_set_error(-EINVAL, "cannot list devices: room is %d, which is negative",
+				      room);
 	if (room && !list)
 		return ibal__fail_null("ibal_dev_list", "list");
 	return ibal__providers_list(list, room);

@@ -11,7 +11,10 @@
 #include "complib/hash.h"
 #include "complib/list.h"
 
-/* Of an instance's devices, the oldest that are listed: listing them must not need memory. */
+/*
+ * At most this many of an instance's devices are listed, the oldest first, so that listing needs no
+ * allocation.
+ */
 #define MAX_LISTED_DEVICES 256
 #define DEV_REMOVAL_WAIT "the kernel to finish removing the device"
 
@@ -31,9 +34,9 @@ struct dev {
 	atomic_uint channels; /* completion channels that belong to a single CQ */
 	struct ibv_device_attr limits;
 	uint32_t max_message;
-	atomic_bool lost;     /* it accepts no more work, but may still be executing requests */
-	atomic_bool removed;  /* IBV_EVENT_DEVICE_FATAL has come, so it touches no memory */
-	atomic_bool littered; /* it failed to destroy some native object after it was lost */
+	atomic_bool lost;    /* it accepts no more work, but may still be executing requests */
+	atomic_bool removed; /* IBV_EVENT_DEVICE_FATAL has come, so it touches no memory */
+	atomic_bool leaked;  /* it failed to destroy some native object after it was lost */
 
 	pthread_mutex_t lock; /* for the next two; no provider is called under it */
 	struct hash by_state;

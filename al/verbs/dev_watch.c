@@ -11,7 +11,7 @@
 
 struct device {
 	struct list link;
-	struct sighting sighting;
+	struct present_device present_device;
 	bool present; /* in the last listing */
 	bool told;    /* its arrival has been reported */
 };
@@ -39,28 +39,28 @@ static struct device *device_at(struct list *link)
 static struct device *find(const struct source *source, uint64_t id)
 {
 	for (struct list *at = source->devices.next; at != &source->devices; at = at->next)
-		if (device_at(at)->sighting.id == id)
+		if (device_at(at)->present_device.id == id)
 			return device_at(at);
 	return NULL;
 }
 
-static int see(void *arg, const struct sighting *sighting)
+static int see(void *arg, const struct present_device *present_device)
 {
 	struct source *source = arg;
-	struct device *device = find(source, sighting->id);
+	struct device *device = find(source, present_device->id);
 
 	if (!device) {
 		device = calloc(1, sizeof(*device));
 		if (!device)
 			return -ENOMEM;
-		device->sighting = *sighting;
+		device->present_device = *present_device;
 		list_append(&source->devices, &device->link);
 	}
 	device->present = true;
 	return 0;
 }
 
-/* rxe and siw tell no context of their removal, and wait until it is closed. */
+/* rxe and siw send a context no event when they are removed, but wait until it is closed. */
 static void lose_if_absent(const struct source *source, ibal_obj_t handle)
 {
 	const struct device *device;
@@ -76,7 +76,10 @@ static void lose_if_absent(const struct source *source, ibal_obj_t handle)
 	ibal_unpin(handle);
 }
 
-/* The open devices are listed first, so one that the scan lacks has gone, and is not just new. */
+/*
+ * List the open devices before the scan, so that one which the scan lacks has gone, and is not just
+ * new.
+ */
 static int survey(const struct dev_watch *watch, struct source *source)
 {
 	ibal_obj_t open[MAX_LISTED_DEVICES];
@@ -119,7 +122,7 @@ static void report(struct dev_watch *watch, struct source *source)
 			free(device);
 		}
 		if (was.told != was.present)
-			tell(watch, &was.sighting.info, was.present);
+			tell(watch, &was.present_device.info, was.present);
 	}
 }
 

@@ -36,8 +36,8 @@ static int fail_declined(struct dev *dev, const char *action)
 }
 
 /* Whether the hook has returned a native that some other object may own, and will destroy. */
-static bool is_anothers(struct dev *dev, const void *state, const struct ibv_context *device,
-			const void *context)
+static bool belongs_to_another(struct dev *dev, const void *state, const struct ibv_context *device,
+			       const void *context)
 {
 	return context != state &&
 	       (device != dev->adapter.context || ibal__target_exists(dev, context));
@@ -97,7 +97,7 @@ int ibal__host_create_cq(struct cq *cq, const struct ibal_cq_attr *attr, int siz
 	call.unfinished = NULL;
 	if (!made)
 		return fail_declined(dev, "create a CQ through create_native");
-	if (is_anothers(dev, cq, made->context, made->cq_context))
+	if (belongs_to_another(dev, cq, made->context, made->cq_context))
 		return fail_not_new("CQ");
 	cq->native = ibv_cq_ex_to_cq(made);
 	return refuse_if_changed("CQ", made->context != dev->adapter.context
@@ -161,7 +161,7 @@ int ibal__host_create_qp(struct qp *qp, const struct ibal_qp_attr *attr, struct 
 	*declined = !made;
 	if (!made)
 		return fail_declined(dev, "create a QP through create_native");
-	if (is_anothers(dev, qp, made->context, made->qp_context))
+	if (belongs_to_another(dev, qp, made->context, made->qp_context))
 		return fail_not_new("QP");
 	qp->native = made;
 	return refuse_if_changed("QP", changed_qp_field(made, &asked, &used));

@@ -121,10 +121,10 @@ static int map_address(const struct sockaddr *given, struct qp_address *group)
 static int check_group(const struct qp_address *group, const struct qp_address *own)
 {
 	if (!gid_is_multicast(&group->gid))
-		return ibal_set_error(-EINVAL, "cannot join %s: it is no multicast address",
+		return ibal_set_error(-EINVAL, "cannot join %s: it is not a multicast address",
 				      gid_text(&group->gid).text);
 	if (group->fabric == FABRIC_INFINIBAND && group->lid < FIRST_MULTICAST_LID)
-		return ibal_set_error(-EINVAL, "cannot join %s: %#x is no multicast LID",
+		return ibal_set_error(-EINVAL, "cannot join %s: %#x is not a multicast LID",
 				      gid_text(&group->gid).text, group->lid);
 	if (group->fabric == FABRIC_ROCE_V2 && gid_is_ipv4(&group->gid) != gid_is_ipv4(&own->gid))
 		return ibal_set_error(

@@ -93,7 +93,8 @@ static int check_range(const struct dev *dev, const struct region *region)
 	if ((!attr->addr && !region->is_dmabuf) || !attr->length ||
 	    attr->length > UINT64_MAX - region->start)
 		return ibal_set_error(
-			-EINVAL, "cannot register %zu bytes at %#jx: that is no range of memory",
+			-EINVAL,
+			"cannot register %zu bytes at %#jx: that is not a valid range of memory",
 			attr->length, (uintmax_t)region->start);
 	if (attr->length > dev->limits.max_mr_size)
 		return ibal_set_error(-EINVAL, "cannot register %zu bytes: the limit on %s is %ju",
@@ -179,9 +180,9 @@ static int register_region(struct mr *mr, const struct region *region)
 static int adopt(struct mr *mr, struct ibv_mr *native)
 {
 	if (native->pd != mr->pd->native)
-		return ibal_set_error(-EXDEV,
-				      "cannot adopt the MR: it is not of %s (adopt its own PD)",
-				      ibal_obj_name(mr->pd));
+		return ibal_set_error(
+			-EXDEV, "cannot adopt the MR: it does not belong to %s (adopt its own PD)",
+			ibal_obj_name(mr->pd));
 	mr->adopted = true;
 	mr->native = native;
 	return 0;

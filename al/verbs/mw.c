@@ -49,7 +49,7 @@ static const struct ibal_class mw_class = {
 	.dump = dump,
 };
 
-/* The native may be used only once something else keeps the MR whole. */
+/* Use the native only once something else keeps the MR from being destroyed. */
 static int native_of(ibal_mr_t mr, struct ibv_mr **native)
 {
 	const int err = ibal_pin(mr.obj, NULL);
@@ -75,7 +75,7 @@ static int allocate(struct mw *mw)
 			ibal_obj_name(qp));
 	if (mw->window.mr->pd != qp->pd->native)
 		return ibal_set_error(-EXDEV,
-				      "cannot make a window for %s: the MR is of another PD",
+				      "cannot make a window for %s: the MR belongs to another PD",
 				      ibal_obj_name(qp));
 	err = dev_provider(qp->dev)->alloc_mw(qp->pd->native, &mw->window.native);
 	if (!err)

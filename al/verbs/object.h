@@ -10,9 +10,9 @@ static inline void unpin_on_exit(const ibal_obj_t *handle)
 	gate_unpin(*handle);
 }
 
-static ALWAYS_INLINE void leave_on_exit(const struct pass *pass)
+static ALWAYS_INLINE void leave_on_exit(const struct pin_ctx *ctx)
 {
-	pass_leave(*pass);
+	ctx_unpin(*ctx);
 }
 
 /*

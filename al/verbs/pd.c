@@ -36,7 +36,7 @@ static int set_native(struct pd *pd, struct ibv_pd *adopted)
 	if (adopted->context != dev->adapter.context)
 		return ibal_set_error(
 			-EXDEV,
-			"cannot adopt the PD: it is not of the context of %s (adopt its own context)",
+			"cannot adopt the PD: it does not belong to the context of %s (adopt its own context)",
 			ibal_obj_name(dev));
 	pd->adopted = true;
 	pd->native = adopted;

@@ -84,7 +84,10 @@ static int merit_here(uint32_t ifindex, const union cm_address *address)
 	struct ifreq interface = { .ifr_ifindex = (int)ifindex };
 	int merit = 0;
 
-	/* A shortage passes, and must not decide the GID for good. A sandbox's refusal does not. */
+	/*
+	 * Fail on a temporary shortage, which must not decide the GID for good. A sandbox's refusal
+	 * is permanent, so it just scores 0.
+	 */
 	if (fd < 0)
 		return errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS
 			       ? -errno
@@ -98,7 +101,7 @@ static int merit_here(uint32_t ifindex, const union cm_address *address)
 	return merit;
 }
 
-/* Or -errno. */
+/* Returns the score, or -errno. */
 static int merit_of(const struct ibv_gid_entry *gid)
 {
 	union cm_address address;

@@ -142,22 +142,22 @@ static uint32_t index_of(uint32_t rkey)
 
 void ibal__poster_add_window(struct poster *poster, struct window *window)
 {
-	lock_hold hold = ibal__biased_lock_briefly(poster->lock);
+	lock_guard guard = ibal__biased_lock_briefly(poster->lock);
 
 	window->rkey = window->native->rkey;
 	ibal__hash_add(&poster->windows, &window->by_native, (uintptr_t)window->native);
 	ibal__hash_add(&poster->window_indexes, &window->by_index, index_of(window->rkey));
 	poster->had_windows = true;
-	biased_unlock(hold);
+	biased_unlock(guard);
 }
 
 void ibal__poster_remove_window(struct poster *poster, struct window *window)
 {
-	lock_hold hold = ibal__biased_lock_briefly(poster->lock);
+	lock_guard guard = ibal__biased_lock_briefly(poster->lock);
 
 	ibal__hash_remove(&poster->windows, &window->by_native);
 	ibal__hash_remove(&poster->window_indexes, &window->by_index);
-	biased_unlock(hold);
+	biased_unlock(guard);
 }
 
 /* The queue's window that a send names, or NULL. It never follows the request's pointer. */
@@ -205,7 +205,10 @@ static int check_bind(const struct poster *poster, const struct ibv_send_wr *wr)
 	return err ? err : ibal_unpin(window->handle);
 }
 
-/* Drivers read the key that a window has before the bind from its native, and never update that. */
+/*
+ * Drivers read a window's previous key from its native struct, but never update it there, so do
+ * that here.
+ */
 static void note_window(const struct poster *poster, const struct ibv_send_wr *wr,
 			struct ibv_send_wr *copy, uint64_t first, uint32_t index)
 {
@@ -265,7 +268,8 @@ static COLD int refuse_sges(const struct poster *poster, const struct any_wr *wr
 static COLD int refuse_opcode(const struct poster *poster, const struct ibv_send_wr *wr)
 {
 	if ((unsigned)wr->opcode > LAST_OPCODE)
-		return ibal_set_error(-EINVAL, "cannot post to %s: %d is no enum ibv_wr_opcode",
+		return ibal_set_error(-EINVAL,
+				      "cannot post to %s: %d is not a valid enum ibv_wr_opcode",
 				      name_of(poster), (int)wr->opcode);
 	if (poster->type != IBV_QPT_RC)
 		return ibal_set_error(-EOPNOTSUPP, "cannot post opcode %d to %s: %s",
@@ -422,7 +426,7 @@ static int name_ah(struct poster *poster, struct ibv_send_wr *copy, uint64_t fir
 	poster->ahs[poster->ah_count++] = handle;
 	ah = state;
 	if (ah->pd->native != poster->pd)
-		return ibal_set_error(-EXDEV, "cannot post to %s: %s is of another PD",
+		return ibal_set_error(-EXDEV, "cannot post to %s: %s belongs to another PD",
 				      name_of(poster), ibal_obj_name(ah));
 	use = keys_search(&poster->keys, ah_key(handle));
 	use = use ? use : ibal__keys_add(&poster->keys, ah_key(handle));
@@ -510,22 +514,22 @@ static void post_probe(struct queue *queue)
 
 void ibal__post_probe(struct queue *queue)
 {
-	lock_hold hold;
+	lock_guard guard;
 
 	if (!queue_needs_probe(queue))
 		return;
-	hold = ibal__biased_lock_briefly(queue->poster.lock);
+	guard = ibal__biased_lock_briefly(queue->poster.lock);
 	if (queue_needs_probe(queue))
 		post_probe(queue);
-	biased_unlock(hold);
+	biased_unlock(guard);
 }
 
 void ibal__post_finish(struct queue *queue)
 {
-	lock_hold hold = ibal__biased_lock_briefly(queue->poster.lock);
+	lock_guard guard = ibal__biased_lock_briefly(queue->poster.lock);
 
 	post_probe(queue);
-	biased_unlock(hold);
+	biased_unlock(guard);
 }
 
 /* ---- Refusing a chain ---- */
@@ -750,7 +754,7 @@ int ibal__post(enum wr_id_kind kind, struct poster *poster, const void *chain)
 {
 	const bool shielded = needs_shield(poster);
 	struct sigpipe_shield shield;
-	lock_hold hold;
+	lock_guard guard;
 	int result;
 
 	/* Trace first: once the device has a request, another thread may free it. */
@@ -758,12 +762,12 @@ int ibal__post(enum wr_id_kind kind, struct poster *poster, const void *chain)
 		trace_chain(kind, poster, chain);
 	if (unlikely(shielded))
 		shield = ibal__sigpipe_raise_shield(true);
-	hold = biased_lock(poster->lock);
+	guard = biased_lock(poster->lock);
 	do {
 		result = post_any(kind, poster, chain);
 		unpin_ahs(poster);
 	} while (unlikely(result == POST_AGAIN));
-	biased_unlock(hold);
+	biased_unlock(guard);
 	if (unlikely(shielded))
 		ibal__sigpipe_lower_shield(shield);
 	return result;

@@ -194,7 +194,7 @@ static ALWAYS_INLINE bool describe_plain(enum wr_id_kind kind, struct poster *po
 	return true;
 }
 
-/* A send's other bytes are for atomics and binds, and ibal__post_describe() copies them. */
+/* Skips the end of a send, which is only for atomics and binds: ibal__post_describe() copies it. */
 static ALWAYS_INLINE void copy_request(enum wr_id_kind kind, struct any_wr *copy,
 				       const struct any_wr *wr)
 {
@@ -326,21 +326,21 @@ static inline struct biased_lock *lock_of_poster(void *poster)
 
 #define POST_CALL(class, type, member)                                                \
 	.cls = &(class), .offset = offsetof(type, member), .lock_of = lock_of_poster, \
-	.entry = PASS_FOR_LEAF
+	.entry = ENTRY_FOR_LEAF
 
 /* The fast path of a public post call, for plain requests. It may return POST_AGAIN. */
 static ALWAYS_INLINE int post_by_shortcut(const enum wr_id_kind kind, const struct call *call,
 					  ibal_obj_t handle, const struct any_wr *chain)
 {
-	const struct pass pass = pass_for(handle);
-	const struct pin_memo *held = likely(chain) ? shortcut_enter(call, pass) : NULL;
+	const struct pin_ctx ctx = pin_ctx_for(handle);
+	const struct pin_memo *memo = likely(chain) ? shortcut_enter(call, ctx) : NULL;
 	struct cq *occupied = NULL;
 	struct poster *poster;
 	int result;
 
-	if (unlikely(!held))
+	if (unlikely(!memo))
 		return POST_AGAIN;
-	poster = held->part;
+	poster = memo->part;
 	if (SANITIZING && kind != WR_ID_SHARED && !cq_try_enter(queue_of(poster)->cq, &occupied)) {
 		result = POST_AGAIN;
 	} else if (likely(!chain->next)) {
@@ -351,8 +351,8 @@ static ALWAYS_INLINE int post_by_shortcut(const enum wr_id_kind kind, const stru
 		result = ibal__post_plain(kind, poster, chain);
 	}
 	cq_leave(&occupied);
-	biased_unlock(held->hold);
-	pass_end(pass, PASS_FOR_LEAF, held->slot);
+	biased_unlock(memo->guard);
+	reserved_unpin(ctx, ENTRY_FOR_LEAF, memo->slot);
 	return result;
 }
 

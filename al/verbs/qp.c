@@ -150,9 +150,9 @@ static void prepare_queue(struct qp *qp, struct queue *queue, struct cq *cq,
 	if (queue == &qp->rq && qp->srq)
 		queue->member.shared = &qp->srq->shared;
 	list_init(&queue->ready);
-	list_init(&queue->eventful);
+	list_init(&queue->with_events);
 	list_init(&queue->member.arrived);
-	list_init(&queue->member.lent);
+	list_init(&queue->member.in_handler);
 }
 
 /* Makes the object, with all that its teardown relies on. */
@@ -203,8 +203,7 @@ static int check_parents(const struct qp *qp)
 	if (!stranger)
 		return 0;
 	return ibal_set_error(
-		-EXDEV,
-		"cannot create the QP: %s and %s were not made from one opening of a device",
+		-EXDEV, "cannot create the QP: %s and %s were made from different device handles",
 		ibal_obj_name(qp->pd), ibal_obj_name(stranger));
 }
 
@@ -490,14 +489,14 @@ static COLD int refuse_post(const struct qp *qp, enum wr_id_kind kind)
 
 static NOINLINE int post_to_qp(enum wr_id_kind kind, ibal_qp_t handle, const void *wr)
 {
-	const struct pass pass = pass_for(handle.obj);
+	const struct pin_ctx ctx = pin_ctx_for(handle.obj);
 	int err;
-	struct qp *qp = pass_enter(pass, &ibal__qp_class, &err);
+	struct qp *qp = ctx_pin_as(ctx, &ibal__qp_class, &err);
 
 	if (unlikely(!qp))
 		return err;
 
-	const struct pass pinned ON_EXIT(leave_on_exit) = pass;
+	const struct pin_ctx pinned ON_EXIT(leave_on_exit) = ctx;
 	struct queue *queue = kind == WR_ID_SEND ? &qp->sq : &qp->rq;
 	struct cq *const occupied ON_EXIT(cq_leave) = cq_enter(queue->cq);
 

@@ -81,9 +81,9 @@ struct qp {
 	/* Held while the native QP changes state. */
 	pthread_mutex_t control;
 	struct qp_connection *connection;
-	struct qp_peer peer;		 /* empty until the QP leaves INIT */
-	atomic_bool refuses_writes;	 /* it lacks IBV_ACCESS_REMOTE_WRITE */
-	uint64_t looked_at, flushing_ns; /* both 0 until the device has stopped the QP */
+	struct qp_peer peer;		  /* empty until the QP leaves INIT */
+	atomic_bool refuses_writes;	  /* it lacks IBV_ACCESS_REMOTE_WRITE */
+	uint64_t checked_at, flushing_ns; /* both 0 until the device has stopped the QP */
 	unsigned stop_failures;
 	bool abandoned; /* a device that is being removed has refused to destroy the native */
 	atomic_bool last_wqe;
@@ -96,7 +96,7 @@ struct qp {
 	enum qp_state ended_in;
 	bool was_connected; /* IBAL_EVENT_CONNECTED has been raised */
 	/* UC, UD: a failed request, until recover() checks whether the QP survived */
-	enum ibv_wc_status mishap;
+	enum ibv_wc_status unchecked_error;
 	struct qp_end end;
 	uint64_t cause_due;  /* when to stop waiting for a better cause; 0: not yet set */
 	struct qp_data data; /* of the accept, or else of the reject */

@@ -64,7 +64,7 @@ int ibal__qp_addr_read(const struct ibal_qp_addr *addr, struct qp_address *addre
 	if (wire.magic[0] != 'i' || wire.magic[1] != 'b')
 		return ibal_set_error(
 			-EINVAL,
-			"the peer's address is no QP address of any version: pass the bytes from its ibal_qp_get_addr");
+			"the peer's address is not a QP address of any version: pass the bytes from its ibal_qp_get_addr");
 	if (wire.version != VERSION_1)
 		return ibal_set_error(
 			-EINVAL,

@@ -62,7 +62,7 @@ int ibal__qp_set_path(struct qp *qp, uint8_t port, const struct ibal_path *path)
 	if (!(own->set & IBAL_PATH_MTU))
 		own->mtu = IBV_MTU_4096;
 	else if (own->mtu < IBV_MTU_256 || own->mtu > IBV_MTU_4096)
-		return ibal_set_error(-EINVAL, "path.mtu is %d, which is no enum ibv_mtu",
+		return ibal_set_error(-EINVAL, "path.mtu is %d, which is not a valid enum ibv_mtu",
 				      (int)own->mtu);
 	qp->port = port ? port : 1;
 	err = ibal__dev_check_port(qp->dev, qp->port);

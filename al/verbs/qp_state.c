@@ -94,7 +94,7 @@ static void keep_data(struct qp *qp, const void *data, size_t length)
  * and a report of a broken connection says less than the completion of the request that broke it.
  * siw even reports a connection that it broke itself as closed gracefully.
  */
-static bool knows_better(const struct qp_end *later, const struct qp_end *first)
+static bool is_better_cause(const struct qp_end *later, const struct qp_end *first)
 {
 	if (first->source == QP_END_FLUSH)
 		return later->source == QP_END_REPORT || later->source == QP_END_FAILURE;
@@ -108,13 +108,13 @@ void ibal__qp_end(struct qp *qp, const struct qp_end *end)
 
 	lock_acquire(&qp->state_lock);
 	counts = move(qp, QP_ENDING) ||
-		 (load_relaxed(&qp->state) == QP_ENDING && knows_better(end, &qp->end));
+		 (load_relaxed(&qp->state) == QP_ENDING && is_better_cause(end, &qp->end));
 	if (counts) {
 		qp->end = *end;
-		if (end->source == QP_END_FLUSH && qp->mishap &&
-		    qp->mishap != IBV_WC_WR_FLUSH_ERR) {
+		if (end->source == QP_END_FLUSH && qp->unchecked_error &&
+		    qp->unchecked_error != IBV_WC_WR_FLUSH_ERR) {
 			qp->end.source = QP_END_FAILURE;
-			qp->end.wc_status = qp->mishap;
+			qp->end.wc_status = qp->unchecked_error;
 		}
 		/* A connection manager may know that a request failed, but not with what status. */
 		if (end->status == -EIO && !end->wc_status)
@@ -147,7 +147,7 @@ static void fail(struct qp *qp, enum ibv_wc_status status)
  * false if the failure ends the QP in any case. That includes IBV_WC_GENERAL_ERR, which the library
  * also uses for requests that it has lost track of.
  */
-static bool note_mishap(struct qp *qp, const struct queue *queue, enum ibv_wc_status status)
+static bool note_error(struct qp *qp, const struct queue *queue, enum ibv_wc_status status)
 {
 	bool noted;
 
@@ -155,8 +155,8 @@ static bool note_mishap(struct qp *qp, const struct queue *queue, enum ibv_wc_st
 		return false;
 	lock_acquire(&qp->state_lock);
 	noted = load_relaxed(&qp->state) < QP_ENDING;
-	if (noted && (!qp->mishap || qp->mishap == IBV_WC_WR_FLUSH_ERR))
-		qp->mishap = status;
+	if (noted && (!qp->unchecked_error || qp->unchecked_error == IBV_WC_WR_FLUSH_ERR))
+		qp->unchecked_error = status;
 	if (noted && queue == &qp->sq)
 		ibal__poster_set_suspect(&qp->sq.poster, true);
 	lock_release(&qp->state_lock);
@@ -304,11 +304,11 @@ static int stop(struct qp *qp, bool closed)
 		const bool gone = ibal__dev_has_gone(qp->dev, err);
 
 		/*
-		 * If looked_at stays 0, await_flush() does not wait. A removed device flushes
+		 * If checked_at stays 0, await_flush() does not wait. A removed device flushes
 		 * nothing and touches nothing, and in a teardown the destroy stops the QP instead.
 		 */
 		if (!err)
-			qp->looked_at = clock_now();
+			qp->checked_at = clock_now();
 		else if (gone && !qp->dev->removed)
 			return MOST_DELAY_MS;
 		else if (!gone && !closed)
@@ -321,9 +321,9 @@ static int stop(struct qp *qp, bool closed)
 /* How long the device has had to flush since the QP went to the error state. */
 static uint64_t flushing_ms(struct qp *qp)
 {
-	const uint64_t now = clock_now(), gap = now - qp->looked_at;
+	const uint64_t now = clock_now(), gap = now - qp->checked_at;
 
-	qp->looked_at = now;
+	qp->checked_at = now;
 	qp->flushing_ns += gap < LONGEST_GAP_NS ? gap : LONGEST_GAP_NS;
 	return qp->flushing_ns / NS_PER_MS;
 }
@@ -332,7 +332,7 @@ static uint64_t flushing_ms(struct qp *qp)
 static int await_flush(struct qp *qp, bool closed)
 {
 	const uint64_t limit_ms = closed ? TEARDOWN_FLUSH_MS : FLUSH_MS;
-	const uint64_t spent_ms = qp->looked_at ? flushing_ms(qp) : limit_ms;
+	const uint64_t spent_ms = qp->checked_at ? flushing_ms(qp) : limit_ms;
 	/*
 	 * Check before reaping: the last-WQE event covers only the completions that came before it.
 	 */
@@ -426,22 +426,22 @@ static void recover(struct qp *qp)
 	static const struct ibv_qp_attr ready = { .qp_state = IBV_QPS_RTS };
 	const struct provider *provider = dev_provider(qp->dev);
 	struct ibv_qp_attr attr;
-	enum ibv_wc_status mishap;
+	enum ibv_wc_status unchecked_error;
 	int err;
 
 	lock_acquire(&qp->state_lock);
-	mishap = qp->mishap;
-	qp->mishap = IBV_WC_SUCCESS;
+	unchecked_error = qp->unchecked_error;
+	qp->unchecked_error = IBV_WC_SUCCESS;
 	lock_release(&qp->state_lock);
-	if (!mishap || state_of(qp) >= QP_ENDING)
+	if (!unchecked_error || state_of(qp) >= QP_ENDING)
 		return;
 	err = provider->query_qp(qp->native, &attr);
 	if (!err && attr.qp_state == IBV_QPS_SQE)
 		err = provider->modify_qp(qp->native, &ready, IBV_QP_STATE);
 	if (!ibal__dev_has_gone(qp->dev, err) && (err || attr.qp_state == IBV_QPS_ERR))
-		fail(qp, mishap);
+		fail(qp, unchecked_error);
 	lock_acquire(&qp->state_lock);
-	if (!qp->mishap)
+	if (!qp->unchecked_error)
 		ibal__poster_set_suspect(&qp->sq.poster, false);
 	lock_release(&qp->state_lock);
 }
@@ -470,9 +470,10 @@ static void run(void *arg, unsigned reasons)
 	failures = state_of(qp) == QP_STOPPING ? qp->stop_failures : 0;
 	pthread_mutex_unlock(&qp->control);
 	if (failures > 1 && !(failures & (failures - 1)))
-		ibal_log(qp, IBAL_LOG_ERROR,
-			 "its requests cannot come back yet: %s has refused %u times to stop it",
-			 dev_name(qp->dev), failures);
+		ibal_log(
+			qp, IBAL_LOG_ERROR,
+			"its requests cannot be returned yet: %s has refused %u times to move it to the error state",
+			dev_name(qp->dev), failures);
 }
 
 void ibal__qp_disconnect(struct qp *qp)
@@ -555,9 +556,9 @@ int ibal__qp_destroy_native(struct qp *qp)
 		return 0;
 	end_by_destroy(qp);
 	pthread_mutex_lock(&qp->control);
-	was_stopped = qp->looked_at != 0;
+	was_stopped = qp->checked_at != 0;
 	delay_ms = advance(qp, QP_DESTROYING, true);
-	if (state_of(qp) == QP_DESTROYING && qp->looked_at && !was_stopped) {
+	if (state_of(qp) == QP_DESTROYING && qp->checked_at && !was_stopped) {
 		/*
 		 * The modify may have been slow, so let the dispatcher deliver completions before
 		 * the destroy.
@@ -579,7 +580,7 @@ int ibal__qp_destroy_native(struct qp *qp)
 
 static void on_failure(struct queue *queue, enum ibv_wc_status status)
 {
-	if (!note_mishap(qp_of(queue), queue, status))
+	if (!note_error(qp_of(queue), queue, status))
 		fail(qp_of(queue), status);
 }
 
@@ -588,7 +589,7 @@ static void run_soon(struct queue *queue)
 	ibal_task_defer(&qp_of(queue)->task);
 }
 
-static void on_kept_back(struct queue *queue)
+static void on_ready_while_paused(struct queue *queue)
 {
 	hear_peer(qp_of(queue));
 }
@@ -608,7 +609,7 @@ void ibal__qp_init_state(struct qp *qp)
 	static const struct queue_ops ops = {
 		.failed = on_failure,
 		.stalled = run_soon,
-		.kept_back = on_kept_back,
+		.ready_while_paused = on_ready_while_paused,
 		.deliver_event = ibal__qp_deliver_event,
 	};
 

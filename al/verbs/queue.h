@@ -86,7 +86,7 @@ struct poster {
 struct srq_member {
 	struct shared_queue *shared; /* NULL if the queue has buffers of its own */
 	struct list arrived;	     /* records that have finished */
-	struct list lent;	     /* records whose handler has not returned */
+	struct list in_handler;	     /* records whose handler has not returned */
 	uint64_t floor;		     /* the QP has no buffer with a lower sequence number */
 	struct heap_node by_floor;
 	bool sealed; /* the QP has reported its end, so buffers go to the SRQ's on_reclaim */
@@ -102,7 +102,7 @@ struct queue_ops {
 	 */
 	void (*stalled)(struct queue *queue);
 	/* The queue has completions, but is paused. */
-	void (*kept_back)(struct queue *queue);
+	void (*ready_while_paused)(struct queue *queue);
 	/*
 	 * Called once after each ibal__cq_announce(), as one of the CQ's handlers. The object is
 	 * pinned.
@@ -125,7 +125,7 @@ struct queue {
 	struct ring ring;
 	struct cq *cq;
 	const struct queue_ops *ops;
-	const void *borrower; /* IBAL_CQ_POLL: the thread whose on_notify has polled it */
+	const void *notify_thread; /* IBAL_CQ_POLL: the thread whose on_notify has polled it */
 	struct poster poster;
 	struct srq_member member;
 	bool has_room;		  /* it has reserved entries in the CQ */
@@ -135,8 +135,8 @@ struct queue {
 	struct waiter room;	  /* for a post that was refused with -EAGAIN */
 	struct waiter returned;	  /* for the end of the QP */
 	struct hash_node by_qp_num;
-	struct list eventful;	     /* under the CQ's event lock */
-	struct queue *next_borrowed; /* in that thread's list */
+	struct list with_events;   /* under the CQ's event lock */
+	struct queue *next_pinned; /* in that thread's list */
 };
 
 /* Whether a handler can read its completions in place. Under the CQ's lock. */

@@ -1,7 +1,7 @@
 /*
  * A record moves through these lists:
  *
- *	free -> stash -> posted -> a QP's arrived -> that QP's lent -> free
+ *	free -> stash -> posted -> a QP's arrived -> that QP's in_handler -> free
  *	                   |  \-> doubtful    |
  *	                   \---------+--------+----> orphans -> on_reclaim -> free
  *
@@ -14,7 +14,7 @@
 
 #define SEARCH_DELAY_MS 10
 
-static lock_hold lock_briefly(struct shared_queue *shared)
+static lock_guard lock_briefly(struct shared_queue *shared)
 {
 	return ibal__biased_lock_briefly(&shared->lock);
 }
@@ -64,17 +64,17 @@ bool ibal__shared_await_key(struct key_use *use, struct waiter *waiter)
 	 */
 	const uint64_t returned = load_acquire(&use->returned);
 	uint64_t named;
-	lock_hold hold;
+	lock_guard guard;
 	bool waits;
 
 	if (returned >= load_relaxed(&use->last))
 		return false;
-	hold = lock_briefly(shared);
+	guard = lock_briefly(shared);
 	named = load_relaxed(&use->last);
 	waits = load_relaxed(&use->returned) < named;
 	if (waits)
 		ibal__heap_add(&use->waiters, &waiter->node, named);
-	biased_unlock(hold);
+	biased_unlock(guard);
 	return waits;
 }
 
@@ -90,28 +90,28 @@ static ALWAYS_INLINE void make_room(struct shared_queue *shared, uint32_t count)
 
 bool ibal__shared_await_room(struct shared_queue *shared, uint32_t count)
 {
-	lock_hold hold = lock_briefly(shared);
+	lock_guard guard = lock_briefly(shared);
 	const bool full = shared_room(shared) < count;
 
 	if (full && (!shared->wanted || count < shared->wanted))
 		shared->wanted = count;
-	biased_unlock(hold);
+	biased_unlock(guard);
 	return full;
 }
 
 bool ibal__shared_take_writable(struct shared_queue *shared)
 {
-	lock_hold hold = lock_briefly(shared);
+	lock_guard guard = lock_briefly(shared);
 	const bool due = shared->writable;
 
 	shared->writable = false;
-	biased_unlock(hold);
+	biased_unlock(guard);
 	return due;
 }
 
 int ibal__shared_restock(struct shared_queue *shared)
 {
-	lock_hold hold = biased_lock(&shared->lock);
+	lock_guard guard = biased_lock(&shared->lock);
 	int err = 0;
 
 	/*
@@ -121,29 +121,29 @@ int ibal__shared_restock(struct shared_queue *shared)
 	if (unlikely(list_empty(&shared->records.free)))
 		err = ibal__free_list_grow(&shared->records, BATCH);
 	list_splice(&shared->stash, &shared->records.free);
-	biased_unlock(hold);
+	biased_unlock(guard);
 	return err;
 }
 
 void ibal__shared_publish(struct shared_queue *shared, struct list *last, uint32_t count)
 {
-	lock_hold hold = biased_lock(&shared->lock);
+	lock_guard guard = biased_lock(&shared->lock);
 
 	list_move_front(&shared->posted, &shared->stash, last);
 	shared->published = shared->next_seq += count;
 	store_relaxed(&shared->outstanding, load_relaxed(&shared->outstanding) + count);
-	biased_unlock(hold);
+	biased_unlock(guard);
 }
 
 void ibal__shared_undo(struct shared_queue *shared, uint32_t count)
 {
-	lock_hold hold = lock_briefly(shared);
+	lock_guard guard = lock_briefly(shared);
 
 	for (const struct list *at = shared->stash.next; count--; at = at->next) {
 		store_relaxed(&shared_record_at(at)->wr_id, 0);
 		return_keys(shared_record_at(at));
 	}
-	biased_unlock(hold);
+	biased_unlock(guard);
 }
 
 /* The device does not have the buffer any more. */
@@ -174,7 +174,7 @@ static void flush(struct shared_queue *shared, struct shared_record *record)
 void ibal__shared_withdraw(struct shared_queue *shared, const struct ibv_recv_wr *copies,
 			   bool flushed)
 {
-	lock_hold hold = lock_briefly(shared);
+	lock_guard guard = lock_briefly(shared);
 
 	for (const struct ibv_recv_wr *wr = copies; wr; wr = wr->next) {
 		struct shared_record *record = free_list_find(&shared->records, wr->wr_id);
@@ -188,7 +188,7 @@ void ibal__shared_withdraw(struct shared_queue *shared, const struct ibv_recv_wr
 			make_room(shared, 1);
 		}
 	}
-	biased_unlock(hold);
+	biased_unlock(guard);
 }
 
 static ALWAYS_INLINE void ask_for_search(struct shared_queue *shared)
@@ -204,11 +204,11 @@ int ibal__shared_complete(struct queue *queue, const struct ibv_wc *wc)
 	struct srq_member *member = &queue->member;
 	struct shared_queue *shared = member->shared;
 	/* Do not seek the bias: any thread may reap, even one that is only doing a teardown. */
-	lock_hold hold = biased_lock_as(&shared->lock, false);
+	lock_guard guard = biased_lock_as(&shared->lock, false);
 	struct shared_record *record = free_list_find(&shared->records, wc->wr_id);
 
 	if (unlikely(!record)) {
-		biased_unlock(hold);
+		biased_unlock(guard);
 		return RING_STALE;
 	}
 	unpost(shared, record);
@@ -224,7 +224,7 @@ int ibal__shared_complete(struct queue *queue, const struct ibv_wc *wc)
 		list_append(&member->arrived, &record->link);
 		store_relaxed(&queue->ring.tail, ++queue->ring.done);
 	}
-	biased_unlock(hold);
+	biased_unlock(guard);
 	if (unlikely(wc->status != IBV_WC_SUCCESS))
 		counter_add(&queue->ring.errors, 1);
 	return (int)wc->status;
@@ -252,11 +252,11 @@ static ALWAYS_INLINE int hand_out(struct shared_queue *shared, struct list *from
 int ibal__shared_take(struct queue *queue, struct ibv_wc *wc, uint64_t *addrs, int room)
 {
 	struct srq_member *member = &queue->member;
-	lock_hold hold = biased_lock(&member->shared->lock);
+	lock_guard guard = biased_lock(&member->shared->lock);
 	const int count =
-		hand_out(member->shared, &member->arrived, &member->lent, wc, addrs, room);
+		hand_out(member->shared, &member->arrived, &member->in_handler, wc, addrs, room);
 
-	biased_unlock(hold);
+	biased_unlock(guard);
 	store_release(&queue->ring.head, load_relaxed(&queue->ring.head) + (uint64_t)count);
 	return count;
 }
@@ -264,16 +264,16 @@ int ibal__shared_take(struct queue *queue, struct ibv_wc *wc, uint64_t *addrs, i
 void ibal__shared_retire(struct queue *queue)
 {
 	struct srq_member *member = &queue->member;
-	lock_hold hold = biased_lock_as(&member->shared->lock, false);
+	lock_guard guard = biased_lock_as(&member->shared->lock, false);
 
-	free_records(member->shared, &member->lent);
-	biased_unlock(hold);
+	free_records(member->shared, &member->in_handler);
+	biased_unlock(guard);
 }
 
 void ibal__shared_void(struct queue *queue)
 {
 	const struct list *arrived = &queue->member.arrived;
-	lock_hold hold = lock_briefly(queue->member.shared);
+	lock_guard guard = lock_briefly(queue->member.shared);
 
 	for (const struct list *at = arrived->next; at != arrived; at = at->next) {
 		struct ibv_wc *record = &shared_record_at(at)->record;
@@ -283,24 +283,24 @@ void ibal__shared_void(struct queue *queue)
 			counter_add(&queue->ring.errors, 1);
 		}
 	}
-	biased_unlock(hold);
+	biased_unlock(guard);
 }
 
 void ibal__shared_join(struct queue *queue)
 {
 	struct srq_member *member = &queue->member;
-	lock_hold hold = lock_briefly(member->shared);
+	lock_guard guard = lock_briefly(member->shared);
 
 	member->floor = member->shared->taken;
 	ibal__heap_add(&member->shared->members, &member->by_floor, member->floor);
-	biased_unlock(hold);
+	biased_unlock(guard);
 }
 
 void ibal__shared_leave(struct queue *queue, bool could_receive)
 {
 	struct srq_member *member = &queue->member;
 	struct shared_queue *shared = member->shared;
-	lock_hold hold = lock_briefly(shared);
+	lock_guard guard = lock_briefly(shared);
 
 	ibal__heap_remove(&shared->members, &member->by_floor);
 	while (!list_empty(&member->arrived))
@@ -308,7 +308,7 @@ void ibal__shared_leave(struct queue *queue, bool could_receive)
 	if (could_receive && (shared->poster.dev->adapter.traits & ADAPTER_SRQ_IN_ORDER))
 		shared->doubted = shared->published;
 	ask_for_search(shared);
-	biased_unlock(hold);
+	biased_unlock(guard);
 }
 
 /* A completion raises a QP's floor without updating the heap, so stale keys are corrected here. */
@@ -348,7 +348,7 @@ static void flush_below(struct shared_queue *shared, struct list *records, uint6
  */
 void ibal__shared_find_lost(struct shared_queue *shared)
 {
-	lock_hold hold = lock_briefly(shared);
+	lock_guard guard = lock_briefly(shared);
 	const uint64_t limit = shared->taken < shared->doubted ? shared->taken : shared->doubted;
 
 	shared->search_is_due = false;
@@ -361,24 +361,24 @@ void ibal__shared_find_lost(struct shared_queue *shared)
 	if (list_empty(&shared->doubtful) && !first_below(&shared->posted, shared->doubted))
 		shared->doubted = 0;
 	make_room(shared, 0);
-	biased_unlock(hold);
+	biased_unlock(guard);
 }
 
 void ibal__shared_flush_all(struct shared_queue *shared)
 {
-	lock_hold hold = lock_briefly(shared);
+	lock_guard guard = lock_briefly(shared);
 
 	flush_below(shared, &shared->doubtful, UINT64_MAX);
 	flush_below(shared, &shared->posted, UINT64_MAX);
-	biased_unlock(hold);
+	biased_unlock(guard);
 }
 
 static void end_reclaim(struct shared_queue *const *shared)
 {
-	lock_hold hold = lock_briefly(*shared);
+	lock_guard guard = lock_briefly(*shared);
 
 	free_records(*shared, &(*shared)->reclaiming);
-	biased_unlock(hold);
+	biased_unlock(guard);
 }
 
 bool ibal__shared_reclaim(struct shared_queue *shared, ibal_reclaim_fn *on_reclaim, void *context)
@@ -386,10 +386,10 @@ bool ibal__shared_reclaim(struct shared_queue *shared, ibal_reclaim_fn *on_recla
 	const void *object = shared->poster.keys.object;
 	struct ibv_wc wc[BATCH];
 	uint64_t addrs[BATCH];
-	lock_hold hold = lock_briefly(shared);
+	lock_guard guard = lock_briefly(shared);
 	const int count = hand_out(shared, &shared->orphans, &shared->reclaiming, wc, addrs, BATCH);
 
-	biased_unlock(hold);
+	biased_unlock(guard);
 	if (count) {
 		struct shared_queue *const reclaiming ON_EXIT(end_reclaim) = shared;
 

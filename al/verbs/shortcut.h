@@ -18,7 +18,7 @@ struct call {
 	size_t offset; /* in the object's state, of the part that the call works on */
 	/* The part's lock; or NULL if the call can never apply to this object. */
 	struct biased_lock *(*lock_of)(void *part);
-	enum pass_entry entry;
+	enum reserved_entry entry;
 	unsigned first_memo, memo_count;
 };
 
@@ -31,36 +31,36 @@ struct call {
 _Static_assert(PIN_MEMOS == 60, "the ranges above are to fill the thread's memos");
 
 /* shortcut_enter() for a thread that has no memo of the handle. It fills in this memo. */
-bool ibal__shortcut_find(const struct call *call, struct pass pass, struct pin_memo *memo);
+bool ibal__shortcut_find(const struct call *call, struct pin_ctx ctx, struct pin_memo *memo);
 
-static ALWAYS_INLINE bool shortcut_recall(const struct call *call, struct pass pass,
+static ALWAYS_INLINE bool shortcut_recall(const struct call *call, struct pin_ctx ctx,
 					  struct pin_memo *memo)
 {
-	if (unlikely(!pass_recall(pass, call->entry, memo)))
+	if (unlikely(!reserved_pin_cached(ctx, call->entry, memo)))
 		return false;
-	if (likely(seat_enter(memo->hold)))
+	if (likely(bias_enter(memo->guard)))
 		return true;
-	ibal__pass_forget(call->entry, memo);
+	ibal__memo_forget(call->entry, memo);
 	return false;
 }
 
 /*
  * Pins the object and takes the lock. The memo that it returns is valid until the next such call.
- * End with biased_unlock() and pass_end(). If it returns NULL, the thread has no pin or lock, no
- * error is set, and the caller must take the slow path.
+ * End with biased_unlock() and reserved_unpin(). If it returns NULL, the thread has no pin or lock,
+ * no error is set, and the caller must take the slow path.
  */
 static ALWAYS_INLINE const struct pin_memo *shortcut_enter(const struct call *call,
-							   struct pass pass)
+							   struct pin_ctx ctx)
 {
 	struct pin_memo *memo =
-		&pass.record->memos[call->first_memo + pass.handle % call->memo_count];
+		&ctx.record->memos[call->first_memo + ctx.handle % call->memo_count];
 
 	/* Keeps the compiler from recomputing the address for each field. */
 	__asm__("" : "+r"(memo));
-	if (call->entry != PASS_FOR_LEAF && unlikely(!pass_is_free(pass, call->entry)))
+	if (call->entry != ENTRY_FOR_LEAF && unlikely(!reserved_is_free(ctx, call->entry)))
 		return NULL;
 	assume(memo);
-	if (likely(shortcut_recall(call, pass, memo)) || ibal__shortcut_find(call, pass, memo))
+	if (likely(shortcut_recall(call, ctx, memo)) || ibal__shortcut_find(call, ctx, memo))
 		return memo;
 	return NULL;
 }

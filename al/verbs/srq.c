@@ -181,14 +181,14 @@ int ibal_srq_create(ibal_pd_t pd, const struct ibal_srq_attr *attr, ibal_srq_t *
 
 static NOINLINE int post_to_srq(ibal_srq_t srq, const struct ibv_recv_wr *wr)
 {
-	const struct pass pass = pass_for(srq.obj);
+	const struct pin_ctx ctx = pin_ctx_for(srq.obj);
 	int err;
-	struct srq *state = pass_enter(pass, &ibal__srq_class, &err);
+	struct srq *state = ctx_pin_as(ctx, &ibal__srq_class, &err);
 
 	if (unlikely(!state))
 		return err;
 
-	const struct pass pinned ON_EXIT(leave_on_exit) = pass;
+	const struct pin_ctx pinned ON_EXIT(leave_on_exit) = ctx;
 
 	(void)pinned;
 	if (unlikely(!wr))

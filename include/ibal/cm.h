@@ -84,7 +84,7 @@ IBAL_MUST_CHECK int ibal_listener_get_addr(ibal_listener_t listener,
 IBAL_MUST_CHECK int ibal_connreq_get_peer(ibal_connreq_t request, struct ibal_peer *peer,
 					  void *buffer, size_t room);
 
-/* Readies a new QP, which is pinned meanwhile: post its receives here. Returns 0 or -errno. */
+/* Prepares a new QP, which is pinned meanwhile: post its receives here. Returns 0 or -errno. */
 typedef int ibal_prepare_fn(ibal_qp_t qp, void *context);
 
 /*

@@ -81,14 +81,14 @@ IBAL_MUST_CHECK int ibal_dev_list(struct ibal_dev_info *list, int room);
 
 struct ibal_dev_watch_attr {
 	struct ibal_obj_attr obj;
-	/* Required. info lasts for the callback. One watch's calls never overlap. */
+	/* Required. info is valid only during the callback. One watch's calls never overlap. */
 	void (*on_change)(ibal_obj_t watch, const struct ibal_dev_info *info, bool present,
 			  void *context);
 };
 
 /*
  * Reports the devices that are present, then each that comes or goes, until the watch is destroyed.
- * The instance's openings of a device that goes get IBAL_EVENT_DEVICE_LOST.
+ * If the instance has a device open when it goes, that gets IBAL_EVENT_DEVICE_LOST.
  */
 IBAL_MUST_CHECK int ibal_dev_watch(ibal_t al, const struct ibal_dev_watch_attr *attr,
 				   ibal_obj_t *watch);
@@ -383,7 +383,7 @@ IBAL_MUST_CHECK int ibal_mcast_get_addr(ibal_mcast_t mcast, struct ibal_qp_addr 
 
 /*
  * A window of type 2, which a post of IBV_WR_BIND_MW on qp binds to a part of mr. It depends on
- * both. A closing window waits for the binds and local invalidations that name it.
+ * both. Its teardown waits for the binds and local invalidations that use it.
  */
 IBAL_MUST_CHECK int ibal_mw_create(ibal_qp_t qp, ibal_mr_t mr, const struct ibal_obj_attr *attr,
 				   ibal_mw_t *mw);

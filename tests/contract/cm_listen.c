@@ -296,7 +296,7 @@ TEST(a_listener_without_descriptors_rests_and_then_takes_the_peer)
 	none = (struct rlimit){ 3, limit.rlim_max };
 	require_eq(setrlimit(RLIMIT_NOFILE, &none), 0);
 
-	while (!has_logged(rig, "cannot take a peer"))
+	while (!has_logged(rig, "cannot take an incoming connection"))
 		rig_step();
 	require_ok(ibal_get_counters(rig->al, &before));
 	for (const uint64_t until = ibal_now() + 300 * NS_PER_MS; ibal_now() < until;)

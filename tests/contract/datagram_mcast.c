@@ -114,7 +114,7 @@ TEST(only_a_ud_qp_joins_and_only_a_multicast_address)
 	require_fails(ibal_mcast_join(rig_qp(rig, NULL)->qp, &attr, &mcast), EOPNOTSUPP);
 	group.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
 	require_fails(ibal_mcast_join(end->qp, &attr, &mcast), EINVAL);
-	require_contains(ibal_last_error(), "no multicast address");
+	require_contains(ibal_last_error(), "not a multicast address");
 	attr.address = NULL;
 	require_fails(ibal_mcast_join(end->qp, &attr, &mcast), EINVAL);
 	require_fails(ibal_mcast_join(end->qp, NULL, &mcast), EINVAL);

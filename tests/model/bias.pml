@@ -4,7 +4,7 @@
  * in a buffer until an atomic update or a revoker's barrier drains it. A revoker that waits for
  * ever is an invalid end state.
  *
- * Stands for: biased_lock_try seat_enter biased_unlock ibal__biased_lock_slow
+ * Stands for: biased_lock_try bias_enter biased_unlock ibal__biased_lock_slow
  * Stands for: revoke_bias grant_bias shortcut_enter
  */
 #include "mistake.pml"

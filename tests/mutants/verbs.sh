@@ -7,7 +7,7 @@
 
 no_poll_after_arming_is_caught() {
 	mutate al/verbs/cq.c 'turn = deliver_unnested(cq, (struct turn){ lock_briefly(cq), turn.left, false });' \
-		'turn.hold = lock_briefly(cq);'
+		'turn.guard = lock_briefly(cq);'
 	explorer_finds 'lost wake-up' no_completion_is_missed_while_the_library_arms
 }
 
@@ -17,8 +17,8 @@ no_look_after_the_users_arming_is_caught() {
 }
 
 a_short_turn_that_overlooks_the_dispatcher_is_caught() {
-	mutate al/verbs/cq.c 'end_delivery(cq, turn.hold, false);' \
-		'cq->delivering = false; biased_unlock(turn.hold);'
+	mutate al/verbs/cq.c 'end_delivery(cq, turn.guard, false);' \
+		'cq->delivering = false; biased_unlock(turn.guard);'
 	explorer_finds 'lost wake-up' \
 		a_dispatcher_that_finds_a_process_call_delivering_comes_back_to_arm
 }
@@ -36,16 +36,16 @@ a_dispatcher_that_forgets_that_it_missed_its_turn_is_caught() {
 
 a_deliverer_that_keeps_a_queue_through_its_teardown_is_caught() {
 	mutate al/verbs/cq.c 'count = reap_lone(cq, &lone);' \
-		'count = reap_lone(cq, &lone); biased_unlock(hold); turn.hold = biased_lock(&cq->lock);'
-	mutate al/verbs/cq.c 'pass = (struct pass){ record, queue->handle };
-			if' 'biased_unlock(turn.hold); turn.hold = biased_lock(&cq->lock);
-			pass = (struct pass){ record, queue->handle }; if'
+		'count = reap_lone(cq, &lone); biased_unlock(guard); turn.guard = biased_lock(&cq->lock);'
+	mutate al/verbs/cq.c 'ctx = (struct pin_ctx){ record, queue->handle };
+			if' 'biased_unlock(turn.guard); turn.guard = biased_lock(&cq->lock);
+			ctx = (struct pin_ctx){ record, queue->handle }; if'
 	explorer_finds 'use after free|data race' a_poller_against_a_qps_teardown_touches_nothing_of_it
 }
 
 a_descriptor_that_is_cleared_with_no_look_afterwards_is_caught() {
-	mutate al/verbs/cq.c 'end_delivery(cq, hold, !turn.dry || has_backlog(cq));' \
-		'end_delivery(cq, hold, false); if (clears) ibal__cq_fd_clear(&cq->fd, cq->dev);'
+	mutate al/verbs/cq.c 'end_delivery(cq, guard, !turn.dry || has_backlog(cq));' \
+		'end_delivery(cq, guard, false); if (clears) ibal__cq_fd_clear(&cq->fd, cq->dev);'
 	explorer_finds 'lost wake-up' a_cqs_descriptor_misses_no_completion
 }
 
@@ -107,7 +107,7 @@ a_revocation_without_the_barrier_is_caught() {
 }
 
 a_revocation_that_does_not_wait_for_the_flag_is_caught() {
-	mutate al/verbs/biased_lock.c 'load_acquire(&seat->inside.held)' false
+	mutate al/verbs/biased_lock.c 'load_acquire(&entry->inside.held)' false
 	explorer_finds 'data race' a_locks_owner_and_its_revoker_are_never_both_inside
 }
 
@@ -117,22 +117,22 @@ a_flag_that_passes_to_the_next_owner_is_caught() {
 }
 
 a_memo_that_skips_the_gate_is_caught() {
-	mutate al/core/gate.h 'pin_record(pass.record, entry, memo->slot, pass.handle, PIN_ASYMMETRIC)' \
-		'pin_record(pass.record, entry, memo->slot, pass.handle, PIN_ASYMMETRIC) || pass.handle'
+	mutate al/core/gate.h 'pin_record(ctx.record, entry, memo->slot, ctx.handle, PIN_ASYMMETRIC)' \
+		'pin_record(ctx.record, entry, memo->slot, ctx.handle, PIN_ASYMMETRIC) || ctx.handle'
 	recompile al/verbs/qp.c
 	explorer_finds 'broken promise|use after free|data race' \
 		a_post_by_memo_against_a_destroy_is_refused_or_comes_back_once
 }
 
 a_handlers_pin_that_skips_the_gate_is_caught() {
-	mutate al/core/gate.h 'likely(load_acquire(&slot->gate) == gate_key(pass.handle, PIN_ASYMMETRIC))' true
+	mutate al/core/gate.h 'likely(load_acquire(&slot->gate) == gate_key(ctx.handle, PIN_ASYMMETRIC))' true
 	recompile al/verbs/cq.c
 	explorer_finds 'broken promise|use after free|data race' \
 		a_poll_by_memo_against_a_destroy_runs_whole_or_not_at_all
 }
 
 a_handlers_pin_with_neither_fence_nor_barrier_is_caught() {
-	mutate al/core/pin.c 'atomic_store(&entry->handle, pass.handle);' ''
+	mutate al/core/pin.c 'atomic_store(&entry->handle, ctx.handle);' ''
 	explorer_finds 'broken promise|use after free|data race' \
 		a_handlers_fenced_pin_holds_or_fails_against_a_destroy
 }

@@ -255,7 +255,7 @@ static void lend(void)
 	if (model.selective || !ready)
 		return;
 	for (int i = 0; i < RINGS; i++) {
-		in_place.wc[i] = ring_lend(&rings[i], (int)room, &in_place.count);
+		in_place.wc[i] = ring_take_in_place(&rings[i], (int)room, &in_place.count);
 		expect_eq(in_place.count, min_size(min_size(ready, min_u32(room, BATCH)), to_wrap));
 	}
 	in_place.from = model.head;

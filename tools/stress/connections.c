@@ -85,7 +85,7 @@ void connect_as(const struct role *role, enum wish wish, int timeout_ms)
 	struct qp_plan plan;
 	struct qp *qp;
 
-	if (!board_reserve(&qps))
+	if (!table_reserve(&qps))
 		return;
 	plan = qp_plan_at_random(role);
 	plan.user = (void *)(uintptr_t)wish;
@@ -96,8 +96,8 @@ void connect_as(const struct role *role, enum wish wish, int timeout_ms)
 		qp_let_go(qp, connect_to_remote(qp, greeting, timeout_ms));
 	else if (qp)
 		qp_let_go(qp,
-			  connect_to_listener(qp, board_pick(&listeners), greeting, timeout_ms));
-	board_unreserve(&qps);
+			  connect_to_listener(qp, table_pick(&listeners), greeting, timeout_ms));
+	table_unreserve(&qps);
 }
 
 void connect_wishing(enum wish wish, int timeout_ms)
@@ -112,10 +112,10 @@ void connect_plainly(void)
 
 void create_a_listener(void)
 {
-	struct listener *listener = board_has_room(&listeners) ? listener_create(grant_wish) : NULL;
+	struct listener *listener = table_has_room(&listeners) ? listener_create(grant_wish) : NULL;
 
 	if (listener) {
-		board_add(&listener->node);
+		table_add(&listener->node);
 		node_put(&listener->node);
 	}
 }

@@ -20,7 +20,7 @@ static void finish(struct node *node)
 struct kind cqs = {
 	.name = "cq",
 	.size = sizeof(struct cq),
-	.seats = 4,
+	.table_size = 4,
 	.limit = 32,
 	.finish = finish,
 };
@@ -93,7 +93,7 @@ static void on_notify(ibal_cq_t handle, void *context)
 	if (group_is_mine(cq->group)) {
 		pthread_mutex_lock(&cq->poll_lock);
 		poll_and_unlock(cq, false);
-		meddle();
+		inject_action();
 		if (!succeeded(ibal_cq_arm(handle, false), "ibal_cq_arm") && !options.faults)
 			fail("arming a CQ in its own on_notify was refused: %s", ibal_last_error());
 	}
@@ -107,7 +107,7 @@ static void on_event(ibal_obj_t obj, const struct ibal_event *event, void *conte
 
 	if (!options.faults && event->type == IBAL_EVENT_VERBS && event->verbs == IBV_EVENT_CQ_ERR)
 		fail("cq %#llx overran", (unsigned long long)obj);
-	meddle();
+	inject_action();
 	callback_leave(node);
 }
 
@@ -153,12 +153,12 @@ ibal_obj_t cq_pick(void)
 	do
 		mode = random_below(IBAL_CQ_POLL + 1);
 	while (!(mix.modes & 1U << mode));
-	cq = board_has_room(&cqs) ? cq_create(mode) : NULL;
+	cq = table_has_room(&cqs) ? cq_create(mode) : NULL;
 	if (cq) {
-		board_add(&cq->node);
+		table_add(&cq->node);
 		node_put(&cq->node);
 	}
-	return board_pick(&cqs);
+	return table_pick(&cqs);
 }
 
 /*
@@ -208,11 +208,11 @@ void work_a_cq(void)
 
 	/* Only a CQ's context says which thread owns it. */
 	if (mix.single_threaded || one_in(2)) {
-		board_with(&cqs, work);
+		table_with(&cqs, work);
 		return;
 	}
 	/* Take no pin or reference, so that only the call's own pin protects it from a destroy. */
-	cq.obj = board_pick(&cqs);
+	cq.obj = table_pick(&cqs);
 	if (cq.obj && succeeded(ibal_cq_get_info(cq, &info), "ibal_cq_get_info") &&
 	    info.mode != IBAL_CQ_POLL)
 		process(cq);

@@ -226,7 +226,7 @@ void busy_on_batch(struct qp *qp, unsigned messages);
 void busy_on_event(struct qp *qp, const struct ibal_event *event);
 
 /* Adds the QP to the table or destroys it, and puts the reference. qp may be NULL. */
-void qp_let_go(struct qp *qp, bool to_the_board);
+void qp_let_go(struct qp *qp, bool to_the_table);
 
 void create_a_pair(void);
 void send_something(void);

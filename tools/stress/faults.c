@@ -70,17 +70,17 @@ void faults_step(void)
 		return;
 	switch (random_below(4)) {
 	case 0:
-		board_with(&qps, cut);
+		table_with(&qps, cut);
 		break;
 	case 1:
-		board_with(&qps, raise_on_qp);
+		table_with(&qps, raise_on_qp);
 		break;
 	case 2:
 		/*
 		 * Use a pin: under a mere reference, the release would fail if the CQ were
 		 * destroyed meanwhile.
 		 */
-		node_with_pin(board_pick(&cqs), hold_entries);
+		node_with_pin(table_pick(&cqs), hold_entries);
 		break;
 	default:
 		count(ibal_soft_raise(world.dev.obj, IBV_EVENT_GID_CHANGE), "ibal_soft_raise");

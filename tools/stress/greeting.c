@@ -12,7 +12,7 @@
 struct kind listeners = {
 	.name = "listener",
 	.size = sizeof(struct listener),
-	.seats = 2,
+	.table_size = 2,
 	.limit = 8,
 };
 
@@ -72,7 +72,7 @@ static void on_request(ibal_connreq_t request, const struct ibal_peer *peer, voi
 		listener->on_request(request, &greeting);
 	else
 		destroy_handle(request.obj);
-	meddle();
+	inject_action();
 	listener->in_request = false;
 	context_leave(&listener->node);
 }

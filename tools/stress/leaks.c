@@ -44,5 +44,5 @@ void leaks_check(void)
 		fail("closed instances have left %zu bytes allocated", heap_now - heap);
 	/* A joined thread stays listed for a moment. One that never goes is reported as a hang. */
 	while (count_entries("/proc/self/task") > threads)
-		dawdle();
+		yield_or_sleep();
 }

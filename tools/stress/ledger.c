@@ -62,7 +62,7 @@ struct lane *lane_take(struct queue *queue)
 		if (!atomic_exchange(&lane->taken, true))
 			return lane;
 		if (i >= 2 * LANES)
-			dawdle();
+			yield_or_sleep();
 	}
 }
 

@@ -1,7 +1,7 @@
 # One line for each file.
 stress_sources =
 stress_sources += tools/address.c
-stress_sources += tools/stress/board.c
+stress_sources += tools/stress/table.c
 stress_sources += tools/stress/complete.c
 stress_sources += tools/stress/connections.c
 stress_sources += tools/stress/cq.c
@@ -12,7 +12,7 @@ stress_sources += tools/stress/growth.c
 stress_sources += tools/stress/leaks.c
 stress_sources += tools/stress/ledger.c
 stress_sources += tools/stress/main.c
-stress_sources += tools/stress/meddle.c
+stress_sources += tools/stress/inject.c
 stress_sources += tools/stress/memory.c
 stress_sources += tools/stress/node.c
 stress_sources += tools/stress/options.c

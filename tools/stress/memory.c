@@ -15,11 +15,11 @@ static void finish_region(struct node *node)
 	free(region->memory);
 }
 
-struct kind pds = { .name = "pd", .size = sizeof(struct node), .seats = 2, .limit = 16 };
+struct kind pds = { .name = "pd", .size = sizeof(struct node), .table_size = 2, .limit = 16 };
 struct kind regions = {
 	.name = "mr",
 	.size = sizeof(struct region),
-	.seats = 8,
+	.table_size = 8,
 	.finish = finish_region,
 };
 static struct kind arenas = { .name = "mr", .size = sizeof(struct node) };
@@ -29,17 +29,17 @@ ibal_obj_t pd_pick(void)
 	struct ibal_obj_attr attr = { 0 };
 	struct node *node;
 
-	if (board_has_room(&pds)) {
+	if (table_has_room(&pds)) {
 		node = node_new(&pds, &attr);
 		if (!node_needs(node, world.dev.obj)) {
 			node_abandon(node);
 		} else if (node_born(node, ibal_pd_create(world.dev, &attr, &node->handle.pd),
 				     "ibal_pd_create")) {
-			board_add(node);
+			table_add(node);
 			node_put(node);
 		}
 	}
-	return board_pick(&pds);
+	return table_pick(&pds);
 }
 
 /* True if the caller has a reference. */
@@ -97,11 +97,11 @@ void region_let_go(struct region *region)
 	if (one_in(2))
 		node_destroy(&region->node);
 	else
-		board_add(&region->node);
+		table_add(&region->node);
 	node_put(&region->node);
 }
 
 void destroy_an_mr(void)
 {
-	board_with(&regions, node_destroy);
+	table_with(&regions, node_destroy);
 }

@@ -115,7 +115,7 @@ static void on_closing(void *context)
 	teardown_enter(node);
 	expect(ibal_pin(node->handle.obj, NULL), -ESTALE, "a pin in on_closing");
 	node_drop_kept(node);
-	meddle();
+	inject_action();
 	teardown_leave(node);
 }
 
@@ -126,9 +126,9 @@ static void on_destroyed(void *context)
 	check_whole(node, node->handle.obj);
 	require(node, !peek(&node->references), "on_destroyed ran under a reference");
 	require(node, !peek(&node->dependents), "on_destroyed ran before a dependent's");
-	board_remove(node->kind, node->handle.obj);
+	table_remove(node->kind, node->handle.obj);
 	remember_dead(node->handle.obj);
-	meddle();
+	inject_action();
 	finish(node);
 	disown(node);
 	depth--;

@@ -7,7 +7,7 @@
 
 #include "tools/stress/stress.h"
 
-#define MAX_SEATS 32
+#define MAX_TABLE_SIZE 32
 #define MAX_NEEDS 5
 
 struct node;
@@ -15,14 +15,14 @@ struct node;
 /* A kind of object, with a table of handles of that kind from which any thread can pick. */
 struct kind {
 	const char *name;
-	size_t size;	/* of a struct that starts with its node */
-	unsigned seats; /* at most MAX_SEATS */
-	unsigned limit; /* roughly how many may exist, closing ones too */
+	size_t size;	     /* of a struct that starts with its node */
+	unsigned table_size; /* at most MAX_TABLE_SIZE */
+	unsigned limit;	     /* roughly how many may exist, closing ones too */
 	/* Optional: last checks and frees, in on_destroyed or after a failed creation. */
 	void (*finish)(struct node *node);
 
 	atomic_uint population, makers;
-	_Atomic ibal_obj_t board[MAX_SEATS];
+	_Atomic ibal_obj_t table[MAX_TABLE_SIZE];
 };
 
 struct node {
@@ -96,26 +96,26 @@ void node_destroy(struct node *node);
 void node_destroy_ancestor(struct node *node);
 void nodes_check_none_left(void);
 
-/* ---- board.c ---- */
+/* ---- table.c ---- */
 
 /* Adds a referenced node to its table. If the table is full, this destroys another to make room. */
-void board_add(struct node *node);
-void board_remove(struct kind *kind, ibal_obj_t obj);
-ibal_obj_t board_pick(struct kind *kind); /* or 0 */
+void table_add(struct node *node);
+void table_remove(struct kind *kind, ibal_obj_t obj);
+ibal_obj_t table_pick(struct kind *kind); /* or 0 */
 /* node_with() on a random one. */
-void board_with(struct kind *kind, void (*use)(struct node *node));
+void table_with(struct kind *kind, void (*use)(struct node *node));
 /* True if more of the kind may be made. */
 bool kind_has_room(struct kind *kind);
 /* The same, and the table has a free slot. */
-bool board_has_room(struct kind *kind);
+bool table_has_room(struct kind *kind);
 /* The same, but only for a few threads at a time, so that together they stay near the limit. */
-bool board_reserve(struct kind *kind);
-void board_unreserve(struct kind *kind);
+bool table_reserve(struct kind *kind);
+void table_unreserve(struct kind *kind);
 
-/* ---- meddle.c ---- */
+/* ---- inject.c ---- */
 
 /* Called inside a callback: now and then yields, or takes a random action of the scenario. */
-void meddle(void);
+void inject_action(void);
 /* Destroys a handle on which the caller has no pin or reference, and may wait for it. */
 void destroy_handle(ibal_obj_t obj);
 void remember_dead(ibal_obj_t obj);

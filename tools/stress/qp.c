@@ -25,7 +25,7 @@ static void finish(struct node *node)
 struct kind qps = {
 	.name = "qp",
 	.size = sizeof(struct qp),
-	.seats = 12,
+	.table_size = 12,
 	.limit = 32,
 	.finish = finish,
 };
@@ -69,7 +69,7 @@ static void on_reclaim(const struct ibv_wc *wc, int count, void *context)
 		complete(qp, request, &wc[i]);
 	}
 	tally(TALLY_RECLAIMED, (uint64_t)count);
-	meddle();
+	inject_action();
 	teardown_leave(&qp->node);
 }
 

@@ -34,7 +34,7 @@ static void nap(long nanoseconds)
 	nanosleep(&(struct timespec){ .tv_nsec = nanoseconds }, NULL);
 }
 
-void dawdle(void)
+void yield_or_sleep(void)
 {
 	if (one_in(8))
 		nap(1000);
@@ -90,7 +90,7 @@ static void *work(void *stream)
 		if (!world.dispatchers && one_in(4))
 			progress(0);
 		if (one_in(64))
-			dawdle();
+			yield_or_sleep();
 		tally(TALLY_STEPS, 1);
 	}
 	return NULL;
@@ -109,7 +109,7 @@ static void on_device_event(ibal_obj_t obj, const struct ibal_event *event, void
 
 	if (event->type == IBAL_EVENT_DEVICE_LOST && atomic_exchange(&world.lost, true))
 		fail("IBAL_EVENT_DEVICE_LOST came twice");
-	meddle();
+	inject_action();
 	callback_leave(node);
 }
 

@@ -14,7 +14,7 @@ static void finish(struct node *node)
 struct kind srqs = {
 	.name = "srq",
 	.size = sizeof(struct srq),
-	.seats = 2,
+	.table_size = 2,
 	.limit = 8,
 	.finish = finish,
 };
@@ -41,7 +41,7 @@ static void on_event(ibal_obj_t obj, const struct ibal_event *event, void *conte
 	if (event->type == IBAL_EVENT_VERBS && event->verbs == IBV_EVENT_SRQ_LIMIT_REACHED &&
 	    srq->ready)
 		post_shared_receives(srq);
-	meddle();
+	inject_action();
 	callback_leave(&srq->node);
 }
 
@@ -64,7 +64,7 @@ static void create(void)
 		return;
 	if (memory_register(node, srq->pd, srq->memory, QUEUE_BYTES, &srq->lkey, NULL)) {
 		srq->ready = true;
-		board_add(node);
+		table_add(node);
 	} else {
 		node_destroy(node);
 	}
@@ -73,9 +73,9 @@ static void create(void)
 
 ibal_obj_t srq_pick(void)
 {
-	if (board_has_room(&srqs))
+	if (table_has_room(&srqs))
 		create();
-	return board_pick(&srqs);
+	return table_pick(&srqs);
 }
 
 static void work(struct node *node)
@@ -89,5 +89,5 @@ static void work(struct node *node)
 
 void work_an_srq(void)
 {
-	board_with(&srqs, work);
+	table_with(&srqs, work);
 }

@@ -154,7 +154,7 @@ void rounds_run(void);
 /* Waits a moment, and does the instance's work if it has no thread. Not from a callback. */
 void idle(void);
 /* Gives other threads the chance to overtake this one. */
-void dawdle(void);
+void yield_or_sleep(void);
 /* Sleeps for a random time, which may be longer than the library's own fixed deadlines. */
 void stall(void);
 /*

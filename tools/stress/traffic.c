@@ -57,7 +57,7 @@ void busy_on_batch(struct qp *qp, unsigned messages)
 		post_send(qp, OP_SEND);
 	if (one_in(8))
 		retire(&qp->node);
-	meddle();
+	inject_action();
 }
 
 void busy_on_event(struct qp *qp, const struct ibal_event *event)
@@ -67,7 +67,7 @@ void busy_on_event(struct qp *qp, const struct ibal_event *event)
 	if (event->type == IBAL_EVENT_DISCONNECTED && one_in(2))
 		node_destroy(&qp->node);
 	send_on(&qp->node);
-	meddle();
+	inject_action();
 }
 
 const struct role busy_role = { .on_batch = busy_on_batch, .on_event = busy_on_event };
@@ -79,12 +79,12 @@ static struct qp *create_busy_qp(void)
 	return qp_create(&plan);
 }
 
-void qp_let_go(struct qp *qp, bool to_the_board)
+void qp_let_go(struct qp *qp, bool to_the_table)
 {
 	if (!qp)
 		return;
-	if (to_the_board)
-		board_add(&qp->node);
+	if (to_the_table)
+		table_add(&qp->node);
 	else
 		node_destroy(&qp->node);
 	node_put(&qp->node);
@@ -95,19 +95,19 @@ void create_a_pair(void)
 	struct qp *active, *passive;
 	bool joined;
 
-	if (!board_reserve(&qps))
+	if (!table_reserve(&qps))
 		return;
 	active = create_busy_qp();
 	passive = active ? create_busy_qp() : NULL;
 	joined = passive && pair_join(active, passive);
 	qp_let_go(active, joined);
 	qp_let_go(passive, joined);
-	board_unreserve(&qps);
+	table_unreserve(&qps);
 }
 
 void send_something(void)
 {
-	board_with(&qps, send_on);
+	table_with(&qps, send_on);
 }
 
 static void receive_on(struct node *node)
@@ -117,17 +117,17 @@ static void receive_on(struct node *node)
 
 void post_a_receive(void)
 {
-	board_with(&qps, receive_on);
+	table_with(&qps, receive_on);
 }
 
 void retire_a_qp(void)
 {
-	board_with(&qps, retire);
+	table_with(&qps, retire);
 }
 
 void ask_questions(void)
 {
-	ibal_qp_t qp = { board_pick(&qps) };
+	ibal_qp_t qp = { table_pick(&qps) };
 	struct ibal_qp_info info;
 	struct ibal_cq_info cq;
 	struct ibv_qp_attr attr;

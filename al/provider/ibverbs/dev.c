@@ -86,18 +86,21 @@ static uint64_t identify(const struct adapter *adapter)
 	return id_of(adapter->context->device);
 }
 
-static int scan(sighting_fn *see, void *arg)
+static int scan(present_device_fn *see, void *arg)
 {
 	struct ibv_device **devices;
 	const int count = get_devices(&devices);
-	/* libibverbs leaves out a device that it lacks the means to look at, and still succeeds. */
+	/*
+	 * If libibverbs runs out of memory or descriptors for a device, it omits it and still
+	 * succeeds.
+	 */
 	int err = is_shortage(errno) ? -errno : 0;
 
 	for (int i = 0; i < count && !err; i++) {
-		struct sighting sighting = { .id = id_of(devices[i]) };
+		struct present_device present_device = { .id = id_of(devices[i]) };
 
-		describe(devices[i], &sighting.info);
-		err = see(arg, &sighting);
+		describe(devices[i], &present_device.info);
+		err = see(arg, &present_device);
 	}
 	put_devices(devices);
 	return err;

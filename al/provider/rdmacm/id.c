@@ -32,7 +32,9 @@ int ibal__rdmacm_open_channel(struct rdma_event_channel **channel)
 		rdma_destroy_event_channel(opened);
 		return err;
 	}
-	/* Its context outlasts the ids, which alone would hear of a removal. */
+	/*
+	 * librdmacm's context outlives the ids, and without an id it would not learn of a removal.
+	 */
 	ibal__after_removal = notice_removal;
 	*channel = opened;
 	return 0;

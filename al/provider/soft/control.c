@@ -18,7 +18,7 @@ static int require_soft(ibal_obj_t obj, const struct ibv_context *context)
 		return -EBADF;
 	return ibal_set_error(
 		-EOPNOTSUPP,
-		"only the soft device takes faults: open \"soft\" in place of this one");
+		"only the soft device can inject faults: open \"soft\" in place of this one");
 }
 
 static int pin_dev(ibal_obj_t obj, struct soft_dev **dev)
@@ -93,12 +93,14 @@ int ibal_soft_fail(ibal_dev_t dev, enum ibal_soft_call call, uint32_t nth, uint3
 	int err;
 
 	if ((unsigned)call > IBAL_SOFT_DESTROY)
-		return ibal_set_error(-EINVAL, "cannot plan a fault: %d is no enum ibal_soft_call",
+		return ibal_set_error(-EINVAL,
+				      "cannot plan a fault: %d is not a valid enum ibal_soft_call",
 				      (int)call);
 	if (times && !nth)
 		return ibal_set_error(-EINVAL, "cannot plan a fault: nth is 0, and counts from 1");
 	if (times && (error >= 0 || error < -MAX_ERRNO))
-		return ibal_set_error(-EINVAL, "cannot plan a fault: %d is no -errno", error);
+		return ibal_set_error(-EINVAL, "cannot plan a fault: %d is not a -errno value",
+				      error);
 	err = pin_dev(dev.obj, &soft);
 	if (err)
 		return err;
@@ -131,7 +133,7 @@ static int fail_request(ibal_qp_t handle, enum soft_queue queue, uint32_t nth,
 		return ibal_set_error(-EINVAL,
 				      "cannot fail a request: nth is 0, and counts from 1");
 	if (status == IBV_WC_SUCCESS || (unsigned)status > IBV_WC_GENERAL_ERR)
-		return ibal_set_error(-EINVAL, "cannot fail a request: %d is no error status",
+		return ibal_set_error(-EINVAL, "cannot fail a request: %d is not an error status",
 				      (int)status);
 	err = pin_qp(handle.obj, &qp);
 	if (err)
@@ -261,9 +263,9 @@ int ibal_soft_raise(ibal_obj_t obj, enum ibv_event_type type)
 	case IBV_EVENT_GID_CHANGE:
 		return raise_on_dev(obj, &event);
 	default:
-		return ibal_set_error(-EINVAL,
-				      "cannot raise event %d: it is about no device, CQ, SRQ or QP",
-				      (int)type);
+		return ibal_set_error(
+			-EINVAL, "cannot raise event %d: it is not about a device, CQ, SRQ or QP",
+			(int)type);
 	}
 }
 

@@ -26,22 +26,22 @@ static int list_devices(struct ibal_dev_info *list, int room)
 	return 1;
 }
 
-static int scan(sighting_fn *see, void *arg)
+static int scan(present_device_fn *see, void *arg)
 {
 	uint64_t ids[IBAL_SOFT_MAX_UNIT + 1];
 	int err = 0;
 
 	ibal__soft_list_units(ids);
 	for (unsigned unit = 0; unit < ARRAY_SIZE(ids) && !err; unit++) {
-		struct sighting sighting;
+		struct present_device present_device;
 
 		if (!ids[unit])
 			continue;
-		sighting = (struct sighting){ ids[unit], listing };
+		present_device = (struct present_device){ ids[unit], listing };
 		if (unit)
-			snprintf(sighting.info.name, sizeof(sighting.info.name), "soft:unit=%u",
-				 unit);
-		err = see(arg, &sighting);
+			snprintf(present_device.info.name, sizeof(present_device.info.name),
+				 "soft:unit=%u", unit);
+		err = see(arg, &present_device);
 	}
 	return err;
 }

@@ -381,7 +381,8 @@ static bool send_packet(struct soft_qp *qp, const struct soft_send *send)
 
 /*
  * No event says when another process's socket has room again. So a poll retries whenever the QP's
- * own socket is writable. That is nearly always, so the dispatcher goes by a timer meanwhile.
+ * own socket is writable. That is nearly always, so the dispatcher uses a timer instead, to avoid
+ * spinning.
  */
 static void set_blocked(struct soft_qp *qp, bool blocked)
 {

@@ -110,7 +110,7 @@ static int unknown(const char *text, size_t length)
 
 		end += min_size((size_t)size, room - 1);
 	}
-	return ibal_set_error(-EINVAL, "the soft device knows no \"%.*s\"; its words are%s",
+	return ibal_set_error(-EINVAL, "the soft device does not know \"%.*s\"; its words are%s",
 			      (int)min_size(length, IBAL_DEV_NAME_MAX), text, known);
 }
 

@@ -15,7 +15,7 @@ struct watcher {
 static struct kind watchers = {
 	.name = "dev_watch",
 	.size = sizeof(struct watcher),
-	.seats = 4,
+	.table_size = 4,
 	.limit = 16,
 };
 
@@ -40,12 +40,12 @@ static void create(void)
 	struct ibal_dev_watch_attr attr = { .on_change = on_change };
 	struct node *node;
 
-	if (!board_has_room(&watchers))
+	if (!table_has_room(&watchers))
 		return;
 	node = node_new(&watchers, &attr.obj);
 	if (!node_born(node, ibal_dev_watch(world.al, &attr, &node->handle.obj), "ibal_dev_watch"))
 		return;
-	board_add(node);
+	table_add(node);
 	node_put(node);
 }
 
@@ -67,7 +67,7 @@ static void replug(void)
 
 static void destroy(void)
 {
-	board_with(&watchers, node_destroy);
+	table_with(&watchers, node_destroy);
 }
 
 static const struct action actions[] = {

@@ -27,7 +27,7 @@ static void close_ends(struct node *node)
 
 static void close_a_pair(void)
 {
-	board_with(&qps, close_ends);
+	table_with(&qps, close_ends);
 }
 
 static const struct action actions[] = {

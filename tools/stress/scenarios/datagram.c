@@ -1,6 +1,7 @@
 /*
- * UD QPs that send to each other while their AHs and memberships are destroyed, and UC QPs that
- * are linked to themselves. Any datagram may be lost, but none may be damaged, and no request.
+ * UD QPs that send to each other while their AHs and memberships are destroyed, and UC QPs that are
+ * linked to themselves. Datagrams may be lost, but none may be damaged, and every work request must
+ * complete.
  */
 #include <arpa/inet.h>
 #include <stdlib.h>
@@ -13,7 +14,7 @@
 #define PAYLOAD_SIZE 200 /* less than any MTU */
 #define QKEY 0x5717e55
 #define GROUPS 2
-#define GRAVES 1024
+#define DEAD_AHS 1024
 
 struct station {
 	struct node node;
@@ -34,11 +35,11 @@ struct route {
 static ibal_pd_t pd;
 static ibal_cq_t cq;
 /* Some of the AHs that have had their on_destroyed. */
-static _Atomic ibal_obj_t graves[GRAVES];
+static _Atomic ibal_obj_t dead_ahs[DEAD_AHS];
 
-static _Atomic ibal_obj_t *grave_of(ibal_obj_t ah)
+static _Atomic ibal_obj_t *dead_ah_of(ibal_obj_t ah)
 {
-	return &graves[scramble(ah) % GRAVES];
+	return &dead_ahs[scramble(ah) % DEAD_AHS];
 }
 
 static void finish_station(struct node *node)
@@ -53,19 +54,21 @@ static void finish_station(struct node *node)
 
 static void finish_route(struct node *node)
 {
-	*grave_of(node->handle.obj) = node->handle.obj;
+	*dead_ah_of(node->handle.obj) = node->handle.obj;
 }
 
 static struct kind stations = { .name = "qp",
 				.size = sizeof(struct station),
-				.seats = 6,
+				.table_size = 6,
 				.limit = 16,
 				.finish = finish_station };
-static struct kind routes = {
-	.name = "ah", .size = sizeof(struct route), .seats = 8, .limit = 64, .finish = finish_route
-};
+static struct kind routes = { .name = "ah",
+			      .size = sizeof(struct route),
+			      .table_size = 8,
+			      .limit = 64,
+			      .finish = finish_route };
 static struct kind members = {
-	.name = "mcast", .size = sizeof(struct node), .seats = 4, .limit = 16
+	.name = "mcast", .size = sizeof(struct node), .table_size = 4, .limit = 16
 };
 
 static bool is_soft(void)
@@ -100,13 +103,13 @@ static void note_return(struct station *station, const struct ibv_wc *wc)
 {
 	if (!station->outstanding--)
 		fail("a request of a UD or UC QP came back twice");
-	if (wc->opcode == IBV_WC_SEND && wc->wr_id && *grave_of(wc->wr_id) == wc->wr_id)
+	if (wc->opcode == IBV_WC_SEND && wc->wr_id && *dead_ah_of(wc->wr_id) == wc->wr_id)
 		fail("ah %#llx was destroyed before the send that names it came back",
 		     (unsigned long long)wc->wr_id);
 }
 
 /* The creating call is given the node's handle, and its result comes here. */
-static void seat_route(struct route *route, int err, const char *call)
+static void add_route(struct route *route, int err, const char *call)
 {
 	struct ibal_ah_info info;
 	ibal_ah_t ah;
@@ -119,7 +122,7 @@ static void seat_route(struct route *route, int err, const char *call)
 		route->qp_num = info.remote_qpn;
 		route->ready = true;
 	}
-	board_add(&route->node);
+	table_add(&route->node);
 	node_put(&route->node);
 }
 
@@ -128,7 +131,7 @@ static void route_to(const struct station *from, const struct ibal_qp_addr *addr
 	struct ibal_obj_attr attr = { 0 };
 	struct route *route = node_new(&routes, &attr);
 
-	seat_route(
+	add_route(
 		route,
 		ibal_ah_create_from_addr(from->node.handle.qp, addr, &attr, &route->node.handle.ah),
 		"ibal_ah_create_from_addr");
@@ -139,10 +142,10 @@ static void route_back(const struct station *station, const struct ibv_wc *wc)
 	struct ibal_obj_attr attr = { 0 };
 	struct route *route = node_new(&routes, &attr);
 
-	seat_route(route,
-		   ibal_ah_create_from_wc(station->node.handle.qp, wc, slot_of(station, wc->wr_id),
-					  &attr, &route->node.handle.ah),
-		   "ibal_ah_create_from_wc");
+	add_route(route,
+		  ibal_ah_create_from_wc(station->node.handle.qp, wc, slot_of(station, wc->wr_id),
+					 &attr, &route->node.handle.ah),
+		  "ibal_ah_create_from_wc");
 }
 
 static void receive(struct station *station, const struct ibv_wc *wc)
@@ -167,7 +170,7 @@ static void on_completion(ibal_qp_t qp, const struct ibv_wc *wc, int count, void
 	tally(TALLY_REQUESTS, (uint64_t)count);
 	if (one_in(128))
 		node_destroy(&station->node);
-	meddle();
+	inject_action();
 	callback_leave(&station->node);
 }
 
@@ -233,19 +236,19 @@ static void create_station(void)
 	};
 	struct station *station;
 
-	if (!board_has_room(&stations) || !board_reserve(&stations))
+	if (!table_has_room(&stations) || !table_reserve(&stations))
 		return;
 	station = node_new(&stations, &attr.obj);
 	station->is_ud = attr.type == IBV_QPT_UD;
 	if (node_born(&station->node, ibal_qp_create(pd, &attr, &station->node.handle.qp),
 		      "ibal_qp_create")) {
 		if (finish_setup(station))
-			board_add(&station->node);
+			table_add(&station->node);
 		else
 			node_destroy(&station->node);
 		node_put(&station->node);
 	}
-	board_unreserve(&stations);
+	table_unreserve(&stations);
 }
 
 static void route_to_station(struct node *node)
@@ -284,14 +287,16 @@ static void join(struct node *node)
 	if (is_soft() && kind_has_room(&routes) &&
 	    succeeded(ibal_mcast_get_addr(member->handle.mcast, &addr), "ibal_mcast_get_addr"))
 		route_to((struct station *)node, &addr);
-	board_add(member);
+	table_add(member);
 	node_put(member);
 }
 
-/* The AH is not held during the post, so that its destroy can come at any moment. */
+/*
+ * Takes no pin or reference on the AH during the post, so that its destroy can come at any moment.
+ */
 static bool aim(struct ibv_send_wr *wr)
 {
-	struct route *route = node_get(board_pick(&routes));
+	struct route *route = node_get(table_pick(&routes));
 	const bool ready = route && route->ready;
 
 	if (ready) {
@@ -323,24 +328,24 @@ static void send_from(struct node *node)
 
 static void make_route(void)
 {
-	board_with(&stations, route_to_station);
+	table_with(&stations, route_to_station);
 }
 
 static void make_member(void)
 {
-	board_with(&stations, join);
+	table_with(&stations, join);
 }
 
 static void send_one(void)
 {
-	board_with(&stations, send_from);
+	table_with(&stations, send_from);
 }
 
 static void destroy_one(void)
 {
 	struct kind *const kinds[] = { &stations, &members, &routes, &routes };
 
-	destroy_handle(board_pick(kinds[random_below(COUNT_OF(kinds))]));
+	destroy_handle(table_pick(kinds[random_below(COUNT_OF(kinds))]));
 }
 
 static void begin(void)

@@ -10,13 +10,13 @@ static void begin(void)
 
 static void connect_in_haste(void)
 {
-	if (!board_has_room(&qps))
+	if (!table_has_room(&qps))
 		return;
 	connect_wishing(one_in(2) ? WISH_ACCEPT : WISH_ACCEPT_LATER,
 			one_in(4) ? 1 + (int)random_below(4) : 0);
 	/* By count rather than by chance, so that a slow device gets some handshakes through. */
 	if (++connects % 32 == 0)
-		board_with(&listeners, node_destroy);
+		table_with(&listeners, node_destroy);
 }
 
 static void abandon(struct node *node)
@@ -36,7 +36,7 @@ static void interrupt(void)
 	if (one_in(4))
 		destroy_a_request();
 	else
-		board_with(&qps, abandon);
+		table_with(&qps, abandon);
 }
 
 static const struct action actions[] = {

@@ -107,11 +107,11 @@ static void start(struct node *node)
  */
 static void start_handlers(void)
 {
-	if (board_reserve(&qps)) {
+	if (table_reserve(&qps)) {
 		create_a_busy_cq();
-		board_unreserve(&qps);
+		table_unreserve(&qps);
 	}
-	board_with(&qps, start);
+	table_with(&qps, start);
 	idle();
 }
 

@@ -23,7 +23,7 @@ static void on_event(struct qp *qp, const struct ibal_event *event)
 		post_send(qp, OP_SEND);
 	} else if (event->type == IBAL_EVENT_DISCONNECTED) {
 		node_destroy(&qp->node);
-		board_remove(&qps, qp->node.handle.obj);
+		table_remove(&qps, qp->node.handle.obj);
 		connect_a_client();
 	}
 }
@@ -51,11 +51,11 @@ static void storm(void)
 {
 	unsigned count = connections_since_storm;
 
-	if (count < qps.seats / 3 || !one_in(4) ||
+	if (count < qps.table_size / 3 || !one_in(4) ||
 	    !atomic_compare_exchange_strong(&connections_since_storm, &count, 0))
 		return;
-	for (unsigned seat = 0; seat < qps.seats; seat++)
-		node_with(qps.board[seat], cut);
+	for (unsigned slot = 0; slot < qps.table_size; slot++)
+		node_with(qps.table[slot], cut);
 }
 
 static const struct action actions[] = {

@@ -18,7 +18,7 @@ static void begin(void)
 /* The owner polls nothing while it waits, so a teardown that needs its polls is a hang. */
 static void wait_for_a_teardown(unsigned group)
 {
-	struct qp *qp = node_get(board_pick(&qps));
+	struct qp *qp = node_get(table_pick(&qps));
 	ibal_obj_t victim = 0;
 
 	if (!qp)

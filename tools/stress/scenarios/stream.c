@@ -43,7 +43,7 @@ static void finish(struct node *node)
 static struct kind streams = {
 	.name = "stream",
 	.size = sizeof(struct stream),
-	.seats = 12,
+	.table_size = 12,
 	.limit = 24,
 	.finish = finish,
 };
@@ -167,7 +167,7 @@ static struct stream *enter(void *context, ibal_obj_t obj)
 
 static void leave(struct stream *stream)
 {
-	meddle();
+	inject_action();
 	stream->in_callback = false;
 	callback_leave(&stream->node);
 }
@@ -241,7 +241,7 @@ static bool create(ibal_connreq_t request, uint8_t port)
 		return false;
 	}
 	if (node_born(&stream->node, err, "creating a stream")) {
-		board_add(&stream->node);
+		table_add(&stream->node);
 		node_put(&stream->node);
 	}
 	return !err;
@@ -273,11 +273,11 @@ static void begin(void)
 
 static void dial(void)
 {
-	if (listen_address.ss_family == AF_UNSPEC || streams.population >= streams.seats - 2 ||
-	    !board_reserve(&streams))
+	if (listen_address.ss_family == AF_UNSPEC || streams.population >= streams.table_size - 2 ||
+	    !table_reserve(&streams))
 		return;
 	create((ibal_connreq_t){ 0 }, (uint8_t)options.port);
-	board_unreserve(&streams);
+	table_unreserve(&streams);
 }
 
 static void use(struct node *node)
@@ -301,7 +301,7 @@ static void use(struct node *node)
 
 static void use_a_stream(void)
 {
-	board_with(&streams, use);
+	table_with(&streams, use);
 }
 
 static const struct action actions[] = {

@@ -7,17 +7,17 @@
 static struct kind objects = {
 	.name = "object",
 	.size = sizeof(struct node),
-	.seats = MAX_SEATS,
+	.table_size = MAX_TABLE_SIZE,
 	.limit = 512,
 };
 
 static void create(void)
 {
-	ibal_obj_t parent = one_in(4) ? 0 : board_pick(&objects);
-	struct ibal_obj_attr attr = { .owner = one_in(4) ? board_pick(&objects) : 0 };
+	ibal_obj_t parent = one_in(4) ? 0 : table_pick(&objects);
+	struct ibal_obj_attr attr = { .owner = one_in(4) ? table_pick(&objects) : 0 };
 	struct node *node;
 
-	if (!board_has_room(&objects))
+	if (!table_has_room(&objects))
 		return;
 	if (!parent)
 		parent = world.al.obj;
@@ -31,8 +31,8 @@ static void create(void)
 	if (!node_born(node, ibal_obj_create(parent, &attr, &node->handle.obj), "ibal_obj_create"))
 		return;
 	if (one_in(4))
-		node_keep(node, board_pick(&objects));
-	board_add(node);
+		node_keep(node, table_pick(&objects));
+	table_add(node);
 	node_put(node);
 }
 
@@ -45,24 +45,24 @@ static void use(struct node *node)
 		wanted = one_in(32) ? MAX_NESTED_PINS : random_below(3);
 	if (nested < wanted) {
 		nested++;
-		board_with(&objects, use);
+		table_with(&objects, use);
 		nested--;
 	} else if (one_in(128)) {
-		dawdle();
+		yield_or_sleep();
 	}
 }
 
 static void hold(void)
 {
-	board_with(&objects, use);
+	table_with(&objects, use);
 }
 
 static void destroy(void)
 {
 	if (one_in(2))
-		destroy_handle(board_pick(&objects));
+		destroy_handle(table_pick(&objects));
 	else
-		board_with(&objects, one_in(4) ? node_destroy_ancestor : node_destroy);
+		table_with(&objects, one_in(4) ? node_destroy_ancestor : node_destroy);
 }
 
 static void look(void)

@@ -6,21 +6,21 @@
 
 static _Atomic ibal_obj_t dead_handles[64];
 
-void meddle(void)
+void inject_action(void)
 {
-	static _Thread_local bool meddling;
+	static _Thread_local bool injecting;
 	const struct scenario *scenario = world.scenario;
 
-	if (meddling || world.over || !scenario || (scenario->flags & UNDISTURBED))
+	if (injecting || world.over || !scenario || (scenario->flags & UNDISTURBED))
 		return;
-	meddling = true;
+	injecting = true;
 	if (one_in(64))
-		dawdle();
+		yield_or_sleep();
 	if (one_in(8))
 		take_action(scenario->actions);
 	if (!at_top_level() && one_in(256))
 		expect(ibal_close(world.al, -1), -EDEADLK, "ibal_close() from a callback");
-	meddling = false;
+	injecting = false;
 }
 
 void destroy_handle(ibal_obj_t obj)
