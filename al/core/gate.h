@@ -25,8 +25,7 @@
 /* The other entries are reserved for the data path, which therefore needs no search. */
 enum reserved_entry {
 	ENTRY_FOR_PROCESS = PIN_OPEN_ENTRIES,
-	ENTRY_FOR_CALLBACK, /* used only under a pin in the entry above, so it is free when needed
-			     */
+	ENTRY_FOR_CALLBACK, /* only used under a pin in the entry above, so always free */
 	ENTRY_FOR_LEAF,	    /* for a call that makes no callback, so it is always free */
 	PIN_ENTRIES
 };

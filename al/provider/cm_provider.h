@@ -124,8 +124,7 @@ struct cm_conn {
 	struct cm_data data; /* to send */
 	int timeout_ms;	     /* a hint, or negative: the layer enforces it by hang_up */
 	void *private;
-	/* hang_up may set it: the layer then keeps the QP out of the error state until the close.
-	 */
+	/* hang_up may set this, to keep the QP out of the error state until the close. */
 	bool close_needs_qp;
 	/* For the provider: a task's memory must last until teardown, even if connect fails. */
 	struct ibal_task task;

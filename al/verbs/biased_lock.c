@@ -23,8 +23,7 @@ static COLD void revoke_bias(struct biased_lock *lock)
 
 	store_relaxed(&lock->owner, 0);
 	atomic_store(&entry->granted, false);
-	/* After the barrier, either the owner sees that it has lost the bias, or we see it inside.
-	 */
+	/* After the barrier, either the owner sees the revocation, or we see it inside. */
 	for (unsigned tries = 0; ibal__fence_all_threads(lock->object); tries++)
 		ibal__give_way(tries);
 	for (unsigned tries = 0; load_acquire(&entry->inside.held); tries++)

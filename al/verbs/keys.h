@@ -96,8 +96,7 @@ struct key_wait {
 	char reason[KEY_HOLDER_SIZE + sizeof("a request of  that names it")];
 };
 
-/* For the object's teardown hook: 0 if no request names the key, else what the hook is to return.
- */
+/* For a teardown hook: 0 if no request uses the key, else the value for the hook to return. */
 int ibal__keys_wait(struct key_wait *wait, void *object, const struct ibv_context *context,
 		    uint64_t lkey);
 

@@ -58,7 +58,7 @@ struct ibal_peer {
 struct ibal_listener_attr {
 	struct ibal_obj_attr obj;
 	const struct sockaddr *address; /* required; it may be a wildcard, and its port 0 */
-	/* the most unanswered requests; further ones wait. 0: 128 */
+	/* The limit on unanswered requests, beyond which peers must wait; 0: 128. */
 	int backlog;
 	/*
 	 * Required. The request stays valid after the callback, for any thread and any instance,

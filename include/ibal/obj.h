@@ -36,7 +36,7 @@ typedef struct {
 struct ibal_obj_attr {
 	void *context;	  /* passed to every callback */
 	const char *name; /* copied; shown in dumps, logs and errors */
-	/* optional, in the same instance: destroying it destroys this object too */
+	/* An optional extra parent, in the same instance: destroying it destroys this object. */
 	ibal_obj_t owner;
 	/* Runs once, after the last pin and callback have ended. Put your references here. */
 	void (*on_closing)(void *context);
@@ -146,7 +146,7 @@ int ibal_dump(ibal_obj_t root, enum ibal_dump_format format, FILE *to);
 
 struct ibal_counters {
 	uint64_t created; /* objects, including the instance */
-	/* objects that are now between ibal_destroy() and the end of on_destroyed */
+	/* Objects that are now between ibal_destroy() and the end of on_destroyed. */
 	uint64_t closing;
 	uint64_t destroyed; /* objects that are gone */
 	uint64_t work;	    /* work items that the dispatcher has done */

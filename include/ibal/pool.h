@@ -28,13 +28,13 @@ struct ibal_pool_attr {
 	struct ibal_obj_attr obj; /* on_closing: release the buffers that you hold */
 	uint32_t buffer_size;	  /* 0: 4,096 */
 	uint32_t buffers;	  /* the queue's depth, plus as many as you may hold; 0: 256 */
-	/* refill when the queue has this much room; 0: a quarter of its depth, at most 16 */
+	/* Refill when the queue has this much room; 0: a quarter of its depth, at most 16. */
 	uint32_t batch;
 	/*
 	 * Called by the dispatcher after the queue was left empty, or with fewer than min_posted.
 	 */
 	void (*on_dry)(ibal_pool_t pool, void *context);
-	/* this many receives stay posted, if you hold at most buffers - min_posted */
+	/* This many receives stay posted, if you hold at most buffers - min_posted. */
 	uint32_t min_posted;
 	uint32_t header_size; /* of a separate header, which gets the first bytes of each message */
 	uint32_t alignment;   /* of each buffer's data: a power of two, raised to at least 64 */

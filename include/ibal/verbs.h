@@ -29,7 +29,7 @@ typedef struct { ibal_obj_t obj; } ibal_mw_t;
 /* Ignore the types that you do not know. */
 enum ibal_event_type {
 	IBAL_EVENT_CONNECTED, /* once, before any completion; not after a link or a modify */
-	/* once, after all requests are returned; status is the first cause */
+	/* Once, after all requests are returned; status is the first cause. */
 	IBAL_EVENT_DISCONNECTED,
 	IBAL_EVENT_WRITABLE,	/* room again after -EAGAIN */
 	IBAL_EVENT_DEVICE_LOST, /* once, on the device */
@@ -59,7 +59,7 @@ enum ibal_dev_feature {
 	IBAL_DEV_IMMEDIATE = 1 << 1,  /* IBV_WR_SEND_WITH_IMM and IBV_WR_RDMA_WRITE_WITH_IMM */
 	IBAL_DEV_ATOMICS = 1 << 2,    /* IBV_WR_ATOMIC_CMP_AND_SWP and _FETCH_AND_ADD */
 	IBAL_DEV_INVALIDATE = 1 << 3, /* windows: IBV_WR_BIND_MW and IBV_WR_LOCAL_INV */
-	/* the soft device: never pass its native objects to libibverbs */
+	/* The soft device: never pass its native objects to libibverbs. */
 	IBAL_DEV_SOFT = 1 << 4,
 	IBAL_DEV_SEND_WITH_INV = 1 << 5, /* IBV_WR_SEND_WITH_INV */
 	IBAL_DEV_UNPINNED = 1 << 6, /* an MR pins no pages, so no locked-memory limit applies */
@@ -275,7 +275,7 @@ struct ibal_qp_attr {
 	struct ibv_qp_cap cap;
 	uint8_t port; /* 0: the first */
 	struct ibal_path path;
-	/* a send without IBV_SEND_SIGNALED is reported only if it fails */
+	/* A send without IBV_SEND_SIGNALED is reported only if it fails. */
 	bool selective_signaling;
 	/* In posting order for each queue. wr_id, opcode and qp_num are valid on errors too. */
 	void (*on_completion)(ibal_qp_t qp, const struct ibv_wc *wc, int count, void *context);

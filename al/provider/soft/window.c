@@ -208,8 +208,8 @@ static enum soft_denial translate(const struct soft_mw *mw, uint32_t *key, uint6
 	return SOFT_GRANTED;
 }
 
-enum soft_denial ibal__soft_see_through(struct soft_qp *qp, uint32_t *key, uint64_t *addr,
-					uint64_t length, unsigned access)
+enum soft_denial ibal__soft_resolve_window(struct soft_qp *qp, uint32_t *key, uint64_t *addr,
+					   uint64_t length, unsigned access)
 {
 	enum soft_denial denial = SOFT_NO_SUCH_KEY;
 	struct soft_mw *mw = find_bound(qp, *key);
