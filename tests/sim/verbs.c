@@ -109,7 +109,7 @@ TEST(rebinding_a_window_of_type_1_ends_its_old_key)
 	old.rkey = mw->rkey;
 	bind_window(&b, mw, 16);
 	new.rkey = mw->rkey;
-	require_eq(ibv_dereg_mr(b.mr), EBUSY);
+	require_eq(ibv_dereg_mr(b.mr), EINVAL);
 	require_eq(post(&a, IBV_WR_RDMA_WRITE, &new), 0);
 	require_eq(next_completion(&a).status, IBV_WC_SUCCESS);
 	require_eq(post(&a, IBV_WR_RDMA_WRITE, &old), 0);

@@ -372,6 +372,11 @@ uint32_t device_free_send_slots(struct ibv_qp *native)
 	return count;
 }
 
+bool device_has_windows(const struct ibv_mr *mr)
+{
+	return container_of(mr, struct soft_mr, ibv)->windows;
+}
+
 uint32_t device_srq_limit(struct ibv_srq *native)
 {
 	struct soft_srq *srq = soft_srq_of(native);

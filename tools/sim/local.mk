@@ -14,7 +14,9 @@ EXTRA_ibal_sim_DEPENDENCIES = tools/sim/ibal-sim.so tools/sim/sysfs-tree/class
 
 # It needs only libc, and exports none of libibal.a: the program may have a copy of its own.
 tools_sim_ibal_sim_so_CFLAGS = $(AM_CFLAGS) -fno-strict-aliasing
-tools_sim_ibal_sim_so_LDFLAGS = -shared -Wl,--exclude-libs,ALL
+tools_sim_ibal_sim_so_LDFLAGS = -shared -Wl,--exclude-libs,ALL \
+	-Wl,--wrap=ibal__soft_cq_push,--wrap=ibal__soft_poll_cq \
+	-Wl,--wrap=ibal__soft_block_borrow,--wrap=ibal__soft_block_return
 tools_sim_ibal_sim_so_LDADD = libibal.a
 tools_sim_ibal_sim_so_SHORTNAME = so
 
@@ -29,6 +31,7 @@ tools_sim_ibal_sim_so_SOURCES += tools/sim/object.c
 tools_sim_ibal_sim_so_SOURCES += tools/sim/port.c
 tools_sim_ibal_sim_so_SOURCES += tools/sim/qp.c
 tools_sim_ibal_sim_so_SOURCES += tools/sim/run.c
+tools_sim_ibal_sim_so_SOURCES += tools/sim/tsan.c
 tools_sim_ibal_sim_so_SOURCES += tools/sim/verbs.c
 
 tools/sim/sysfs-tree/class: $(srcdir)/tools/sim/sysfs

@@ -10,6 +10,7 @@
  *	object.c	handles, and what depends on what
  *	device.c	the process's soft device, and the thread that serves its peers
  *	file.c		descriptors, and their queues of events
+ *	tsan.c		what a program with ThreadSanitizer has to be told
  *
  * Each calls only those below it. Functions return 0 or -errno.
  *
@@ -138,6 +139,7 @@ int device_destroy_qp(struct ibv_qp *qp);
 void device_reissue_qp_num(uint32_t qp_num);
 int device_destroy_ah(struct ibv_ah *ah);
 uint32_t device_free_send_slots(struct ibv_qp *native);
+bool device_has_windows(const struct ibv_mr *mr);
 uint32_t device_srq_limit(struct ibv_srq *native);
 /* Has a QP act on all that its peer has sent. */
 void device_catch_up(uint32_t qp_num);

@@ -412,7 +412,8 @@ static int destroy(const struct call *call, enum object_kind kind)
 	struct event_target *target;
 	int err;
 
-	if (!object)
+	/* That is rxe's error for an MR which is in use. */
+	if (!object || (kind == OBJECT_MR && device_has_windows(object->native)))
 		return -EINVAL;
 	err = release(object);
 	if (err == -EBUSY)
