@@ -106,7 +106,7 @@ static union cm_address with_port(union cm_address address, uint16_t port)
 	return address;
 }
 
-/* A wildcard means this machine. */
+/* A wildcard destination means the loopback address. */
 static union cm_address source_for(union cm_address to)
 {
 	if (!ibal__address_is_wildcard(&to))

@@ -11,7 +11,7 @@
 #define MAX_BACKLOG 1024
 #define RETRY_MS 10
 #define LISTENER_GRACE_MS 1000
-/* What the kernel's timers come to on RoCE. */
+/* The values of the kernel's timers on RoCE. */
 #define DREQ_TIMEOUT_MS 69000
 #define TIMEWAIT_MS 512
 #define DEFAULT_ACK_TIMEOUT 17
@@ -111,7 +111,10 @@ static void stop_watching(struct cm_id *id)
 	ibal_task_set_timer(&id->task, -1);
 }
 
-/* Closing would not do: a child that is being spawned has the descriptor until its exec. */
+/*
+ * close() alone is not enough: a child that is being spawned has a copy of the descriptor until its
+ * exec.
+ */
 static void hang_up(struct cm_id *id, enum id_state state)
 {
 	id->state = state;
@@ -360,9 +363,10 @@ static void admit_peer(struct cm_id *listener)
 }
 
 /*
- * qperf's server names its port before it listens, and with perftest -R one end listens anew while
- * the other connects anew. Both count on a request taking longer than a listen, as on a network. So
- * a port that is bound, or that this process is connected to, is given some time.
+ * qperf's server announces its port before it listens, and with perftest -R one end listens again
+ * while the other reconnects. Both rely on a request taking longer than a listen, as it does on a
+ * network. So a listener is waited for briefly if the port is bound, or this process is connected
+ * to it.
  */
 static bool may_listen_soon(const struct cm_id *caller)
 {
@@ -422,7 +426,9 @@ static void run(void *arg, unsigned reasons)
 	struct cm_id *id = arg;
 	uint32_t qp_num;
 
-	/* On a wire, the peer's last acknowledgements would arrive before its disconnect. */
+	/*
+	 * On a real network, the peer's last acknowledgements would arrive before its disconnect.
+	 */
 	cm_lock();
 	qp_num = id->qp_num;
 	cm_unlock();
@@ -556,7 +562,10 @@ void cm_remove_device(void)
 	cm_unlock();
 }
 
-/* The child's copies would keep the parent's ports, and hide its death from its peers. */
+/*
+ * The child's copies of the descriptors would keep the parent's ports bound, and hide its death
+ * from its peers.
+ */
 void cm_forget_parent(void)
 {
 	for (struct list *node = list_pop(&all); node; node = list_pop(&all)) {

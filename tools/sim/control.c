@@ -116,7 +116,10 @@ static void after_fork_in_child(void)
 	pthread_mutex_init(&lock, NULL);
 }
 
-/* Not at the first open: a fork that is under way by then would copy a lock that the open holds. */
+/*
+ * At load time. If this waited for the first open, a fork already in progress could copy a lock
+ * that the open holds.
+ */
 __attribute__((constructor)) static void watch_forks(void)
 {
 	pthread_atfork(before_fork, after_fork, after_fork_in_child);

@@ -48,7 +48,10 @@ static bool translate_posted(const struct qp *qp, struct ibv_send_wr *wr)
 	return translate(qp, wr, has_ah ? wr->wr.ud.ah->handle : 0);
 }
 
-/* Posts the start of a chain, and moves *next past it, or to NULL if the rest is not to be. */
+/*
+ * Posts the start of a chain and moves *next past it, or sets it to NULL if the rest must not be
+ * posted.
+ */
 static int post_batch(const struct qp *qp, struct ibv_send_wr **next, struct ibv_send_wr **bad)
 {
 	struct ibv_send_wr copies[BATCH], *originals[BATCH], *refused = NULL;
@@ -299,9 +302,9 @@ READER(uint8_t, sl)
 READER(uint8_t, dlid_path_bits)
 
 /*
- * The driver fills in these functions after the CQ's creation, so this waits for its first QP.
- * Until then the driver's own find the CQ empty, as it is. A plain CQ of rxe's has the same room,
- * zeroed.
+ * The driver fills in these functions after the CQ is created, so they are replaced when its first
+ * QP is. Until then the driver's functions correctly find the CQ empty. A plain rxe CQ has the same
+ * fields, zeroed.
  */
 void data_path_take_extended_cq(struct cq *cq)
 {

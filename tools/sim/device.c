@@ -1,7 +1,8 @@
 /*
  * The process's soft device, which all of its contexts share, and the dispatcher thread that serves
- * its peers while the program is busy elsewhere. Both start at the first open and stay to the end,
- * so the GID never changes. Only this file looks behind the provider's table.
+ * its peers while the program is busy elsewhere. Both start at the first open and last until exit,
+ * so the GID never changes. Only this file uses the soft device's internals rather than struct
+ * provider.
  */
 #include <endian.h>
 #include <semaphore.h>
@@ -29,7 +30,9 @@ struct engine {
 	sem_t idle;
 };
 
-/* The soft device hangs a QP's tasks on an object, and they must have stopped before the destroy.
+/*
+ * The soft device attaches a QP's tasks to an object. They must have stopped before the QP is
+ * destroyed.
  */
 struct anchor {
 	struct event_target *target;
@@ -62,7 +65,7 @@ static union ibv_gid gid_of(uint32_t pid)
 	return (union ibv_gid){ .global = { htobe64(prefix), htobe64(sim_run.id << 32 | 1) } };
 }
 
-/* In place of a random one, so that it follows from the process's IPv4 GID. */
+/* Replaces the random GID with one that can be derived from the process's IPv4 GID. */
 static int assign_gid(struct soft_dev *dev)
 {
 	const union ibv_gid gid = gid_of((uint32_t)getpid());

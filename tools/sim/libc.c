@@ -27,7 +27,7 @@
 		(__typeof__(&(name)))next;              \
 	})
 
-/* What a libibverbs calls that was built with a glibc before 2.33, as conda-forge's is. */
+/* Called by a libibverbs that was built with glibc before 2.33, as conda-forge's is. */
 EXPORTED int __xstat(int version, const char *file, struct stat *buf);
 EXPORTED int __fxstat(int version, int fd, struct stat *buf);
 
@@ -55,7 +55,7 @@ EXPORTED int stat(const char *file, struct stat *buf)
 	return fstatat(AT_FDCWD, file, buf, 0);
 }
 
-/* It knows a duplicate too, so that ibv_import_device() gets as far as EOPNOTSUPP. */
+/* Recognizes a duplicated descriptor too, so that ibv_import_device() gets as far as EOPNOTSUPP. */
 EXPORTED int fstat(int fd, struct stat *buf)
 {
 	const int result = fd < 0 ? result_of(-EBADF) : fstatat(fd, "", buf, AT_EMPTY_PATH);
@@ -83,7 +83,7 @@ static int open_node(enum file_kind kind)
 	struct file *file;
 	int err = control_start();
 
-	/* After the start, so that "ibal-sim --remove" cannot pass this process by. */
+	/* Checked after the start, so that "ibal-sim --remove" cannot miss this process. */
 	if (!err && kind == FILE_VERBS && device_is_removed())
 		err = -ENOENT;
 	if (!err)
@@ -115,7 +115,10 @@ EXPORTED int socket(int domain, int type, int protocol)
 	return NEXT(socket)(domain, type, protocol);
 }
 
-/* These two give up the file, so that a thread which is cancelled while it waits holds nothing. */
+/*
+ * These two drop the reference to the file, so that a thread cancelled while it waits leaks
+ * nothing.
+ */
 static int try_to_write(struct file *file, const void *bytes, size_t size)
 {
 	UNCANCELLED;

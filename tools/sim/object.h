@@ -22,7 +22,7 @@ enum object_kind {
 struct object {
 	enum object_kind kind;
 	uint32_t handle;
-	unsigned forks; /* that lay behind the process which made it */
+	unsigned forks; /* the fork count of the process that created it */
 	struct file *context;
 	struct list on_context;
 	struct object *parents[MAX_PARENTS];
@@ -53,7 +53,7 @@ struct qp {
 	struct rxe_queue_buf *ring; /* where the driver builds the requests of ibv_wr_*() */
 };
 
-/* One command. Both structs are whole, whatever sizes the library has given. */
+/* One command. Both structs have their full size, whatever sizes the library gave. */
 struct call {
 	struct file *context;
 	const void *request;
@@ -88,7 +88,7 @@ int qp_query(const struct call *call);
 int qp_attach(const struct call *call);
 int qp_detach(const struct call *call);
 void qp_leave_groups(struct qp *qp);
-/* -EBUSY leaves it whole. */
+/* On -EBUSY the QP is unchanged. */
 int qp_release(struct qp *qp);
 
 #endif

@@ -116,7 +116,10 @@ int port_bind(struct port *port)
 	return err;
 }
 
-/* Closing would not do: a child that is being spawned has the descriptor until its exec. */
+/*
+ * close() alone is not enough: a child that is being spawned has a copy of the descriptor until its
+ * exec.
+ */
 void port_unbind(struct port *port)
 {
 	if (port->lock_fd < 0)

@@ -55,7 +55,7 @@ static int create_native(struct qp *qp)
 	return err;
 }
 
-/* An injected fault passes. */
+/* Retries, since an injected fault is transient. */
 static void insist_on_destroy(struct qp *qp)
 {
 	while (device_destroy_qp(qp->object.native) == -EBUSY)
@@ -175,7 +175,10 @@ static void detach_all(const struct qp *qp)
 	}
 }
 
-/* The soft device has no move to RESET, so a new QP takes the place and number of the old. */
+/*
+ * The soft device has no transition to RESET, so the QP is replaced by a new one with the same
+ * number.
+ */
 static int reset(struct qp *qp)
 {
 	int err;

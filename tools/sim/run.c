@@ -51,7 +51,9 @@ bool run_parse(const char *text, struct run *run)
 	return !*end;
 }
 
-/* The command may have closed the memfd, or have exited, and the numbers may be another file's. */
+/*
+ * The command may have closed the memfd or exited, so the pid and fd may now refer to another file.
+ */
 static int open_memfd(const struct run *run)
 {
 	char path[TEXT_SIZE], expected[TEXT_SIZE], target[TEXT_SIZE] = "";

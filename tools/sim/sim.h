@@ -42,7 +42,9 @@ static inline void *user_pointer(uint64_t address)
 	return (void *)(uintptr_t)address;
 }
 
-/* The soft device makes system calls with its locks held, so no thread may be cancelled in it. */
+/*
+ * The soft device makes system calls with its locks held, so no thread may be cancelled inside it.
+ */
 static inline int defer_cancellation(void)
 {
 	int state;
@@ -70,7 +72,7 @@ enum file_kind {
 struct file {
 	enum file_kind kind;
 	int fd;	   /* -1 once it is closed */
-	pid_t pid; /* in any other process it is inherited, and of no use */
+	pid_t pid; /* any other process has only inherited it, and cannot use it */
 	ino_t inode;
 	unsigned users;
 	bool has_byte;
@@ -85,9 +87,9 @@ struct event_source {
 	uint32_t reported;
 };
 
-/* The new file has one user, its descriptor. */
+/* The new file has one reference, its descriptor's. */
 int file_open(enum file_kind kind, struct file **opened);
-/* Takes no lock unless fd has been a file's, so that it is safe in a signal handler. */
+/* Takes no lock unless fd has belonged to a struct file, so that it is safe in a signal handler. */
 struct file *file_get(int fd);
 bool file_exists(ino_t inode);
 struct file *file_hold(struct file *file);
@@ -109,7 +111,7 @@ void files_unlock(void);
 
 /* ---- device.c ---- */
 
-/* What an asynchronous event or a CQ event of the soft device has to become. */
+/* Where an asynchronous event or a CQ event of the soft device is to be delivered. */
 struct event_target {
 	uint64_t user_handle;
 	struct file *async, *channel;
@@ -127,7 +129,10 @@ void device_forget_parent(void);
 /* A new object of the dispatcher, to be committed, that lasts until it is destroyed. */
 int device_new_object(const struct ibal_class *cls, void **state);
 union ibv_gid device_gid(uint32_t index);
-/* Keeps runs apart: another run's GID becomes one that nobody has, and a group's this run's own. */
+/*
+ * Keeps runs apart: maps another run's GID to an unused one, and a multicast GID to one private to
+ * this run.
+ */
 void device_localize(union ibv_gid *gid);
 /* Checks a path, and puts it in the soft device's terms. */
 int device_route(struct ibv_ah_attr *attr);
@@ -135,13 +140,13 @@ int device_route(struct ibv_ah_attr *attr);
 int device_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr, struct event_target *target,
 		     struct ibv_qp **qp);
 int device_destroy_qp(struct ibv_qp *qp);
-/* The next QP is to have the number of one that has been destroyed; 0: any number. */
+/* Gives the next QP the number of one that has been destroyed; 0 means any number. */
 void device_reissue_qp_num(uint32_t qp_num);
 int device_destroy_ah(struct ibv_ah *ah);
 uint32_t device_free_send_slots(struct ibv_qp *native);
 bool device_has_windows(const struct ibv_mr *mr);
 uint32_t device_srq_limit(struct ibv_srq *native);
-/* Has a QP act on all that its peer has sent. */
+/* Makes a QP process all that its peer has sent. */
 void device_catch_up(uint32_t qp_num);
 /* Cuts that QP, or all for 0, if connected. Returns how many. */
 uint32_t device_cut(uint32_t qp_num);
@@ -168,7 +173,7 @@ void verbs_forget_parent(void);
 
 /* ---- control.c ---- */
 
-/* Starts the device, unless it has been, and listens for requests. */
+/* Starts the device if it is not running, and listens for requests. */
 int control_start(void);
 
 #endif

@@ -138,7 +138,7 @@ static int alloc_pd(const struct call *call)
 	return 0;
 }
 
-/* Begins an object in a PD, and gives the PD's native. */
+/* Allocates an object in a PD, and returns the native PD too. */
 static int new_in_pd(const struct call *call, uint32_t pd_handle, enum object_kind kind,
 		     struct object **object, struct ibv_pd **native_pd)
 {
@@ -374,7 +374,7 @@ static int query_srq(const struct call *call)
 	return 0;
 }
 
-/* The native has gone unless this gives -EBUSY. */
+/* The native object is destroyed unless this returns -EBUSY. */
 static int release(struct object *object)
 {
 	if (object->dependents)
@@ -398,8 +398,9 @@ static int release(struct object *object)
 }
 
 /*
- * Each destroy command is a handle, after the address of the response if it has one. That says how
- * many events the program has read, and libibverbs waits until it has acknowledged them.
+ * Each destroy command is a handle, preceded by the address of the response if it has one. The
+ * response says how many events the program has read, and libibverbs waits until it has
+ * acknowledged them.
  */
 static int destroy(const struct call *call, enum object_kind kind)
 {
@@ -621,7 +622,10 @@ int verbs_ioctl(void *argument)
 	return -EPROTONOSUPPORT;
 }
 
-/* Newest first, since an object is newer than its parents. An injected fault passes. */
+/*
+ * Newest first, since an object is newer than its parents. Retries, since an injected fault is
+ * transient.
+ */
 static void destroy_all(struct file *file, bool only_windows)
 {
 	for (struct list *node = file->contents.prev; node != &file->contents;) {
