@@ -78,7 +78,7 @@ static uint64_t id_of(struct ibv_device *device)
 {
 	const int index = ibv_get_device_index(device);
 
-	return index >= 0 ? (uint64_t)index : (uint64_t)ibv_get_device_guid(device);
+	return index >= 0 ? (uint64_t)index : be64toh(ibv_get_device_guid(device));
 }
 
 static uint64_t identify(const struct adapter *adapter)
