@@ -1,6 +1,5 @@
 /* rdma_cm, where a program can tell it from the kernel's on RoCE. */
 #include <endian.h>
-#include <signal.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -80,21 +79,36 @@ TEST(a_disconnect_reaches_the_peer_and_comes_back_with_its_answer)
 	free_connection(&connection);
 }
 
-TEST(a_forked_child_does_not_keep_its_parents_port)
+/* The process ends with no clean-up, and its child stays until the link is closed. */
+static void listen_fork_and_die(int link)
 {
-	struct rdma_cm_id *listener = new_listener(), *active;
-	const uint16_t port = rdma_get_src_port(listener);
-	const pid_t child = fork();
-	struct rdma_cm_event *event;
+	uint16_t port = rdma_get_src_port(new_listener());
 
-	if (!child)
-		_exit(pause());
-	free_id(listener);
-	active = request_connection(port, 5, "");
-	event = next_cm_event(active, RDMA_CM_EVENT_REJECTED);
+	if (!fork() && write(link, &port, sizeof(port)) > 0)
+		_exit((int)read(link, &port, sizeof(port)));
+	_exit(0);
+}
+
+TEST(a_forked_child_does_not_keep_its_dead_parents_port)
+{
+	struct rdma_cm_event *event;
+	struct rdma_cm_id *id;
+	uint16_t port;
+	int link[2];
+
+	require_eq(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, link), 0);
+	if (!fork()) {
+		close(link[0]);
+		listen_fork_and_die(link[1]);
+	}
+	require_eq(read(link[0], &port, sizeof(port)), sizeof(port));
+	require_gt(wait(NULL), 0);
+	id = request_connection(port, 5, "");
+	event = next_cm_event(id, RDMA_CM_EVENT_REJECTED);
 	require_eq(event->status, 8);
 	rdma_ack_cm_event(event);
-	free_id(active);
-	kill(child, SIGKILL);
-	require_eq(wait(NULL), child);
+	free_id(id);
+	id = new_id();
+	require_eq(bind_id(id, "0.0.0.0", port), 0);
+	free_id(id);
 }
