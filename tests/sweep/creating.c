@@ -37,6 +37,8 @@ struct scene {
 	ibal_connreq_t request;		 /* from a stream */
 	struct ibal_obj_attr obj;
 	unsigned callbacks, connected;
+	int ended;	 /* the status of IBAL_EVENT_DISCONNECTED */
+	size_t shortage; /* for prepare() to plan */
 	union {
 		ibal_obj_t obj;
 		ibal_t al;
@@ -77,6 +79,8 @@ static void on_event(ibal_obj_t obj, const struct ibal_event *event, void *conte
 	(void)obj;
 	scene->callbacks++;
 	scene->connected += event->type == IBAL_EVENT_CONNECTED;
+	if (event->type == IBAL_EVENT_DISCONNECTED)
+		scene->ended = event->status;
 }
 
 static void on_request(ibal_connreq_t request, const struct ibal_peer *peer, void *context)
@@ -640,6 +644,70 @@ static int accept_qp(struct scene *scene, int bad)
 TEST(a_failed_qp_accept_changes_nothing)
 {
 	sweep_call((struct call){ .make = accept_qp, .bad_arguments = 3, .takes_request = true });
+}
+
+/* A failure from here on does not fail the call, so only the scene's own shortage applies. */
+static int prepare(ibal_qp_t qp, void *context)
+{
+	const struct scene *scene = context;
+
+	(void)qp;
+	shortage_plan(scene->shortage, true);
+	return 0;
+}
+
+static int accept_with_new_qp(struct scene *scene, int bad)
+{
+	const struct ibal_conn_attr attr = conn_attr(scene, bad == 4 ? 0 : bad);
+	const struct ibal_qp_attr qp_attr = { .obj = obj_attr(scene, bad),
+					      .send_cq = scene->cq,
+					      .port = bad == 4 ? 99 : 0,
+					      .on_event = on_event };
+
+	return ibal_connreq_accept(scene->request,
+				   bad == 5 ? (ibal_pd_t){ scene->cq.obj } : scene->pd,
+				   bad == 6 ? NULL : &qp_attr, prepare, &attr);
+}
+
+TEST(a_failed_connreq_accept_changes_nothing)
+{
+	sweep_call((struct call){
+		.make = accept_with_new_qp, .bad_arguments = 6, .takes_request = true });
+}
+
+/* The QP must end, or connect after all. Returns whether the shortage struck. */
+static bool accept_in_shortage(size_t nth, unsigned *ended)
+{
+	const size_t blocks = shortage_blocks();
+	struct scene scene;
+	bool struck;
+	int err;
+
+	open_scene(&scene, &(struct call){ .takes_request = true });
+	scene.shortage = nth;
+	err = accept_with_new_qp(&scene, 0);
+	struck = shortage_struck();
+	shortage_plan(0, true);
+	require_ok(err);
+	require_fails(ibal_connreq_reject(scene.request, NULL), ESTALE);
+	while (!scene.ended && !scene.connected)
+		require_ge(ibal_progress(scene.al, 1), 0);
+	*ended += scene.ended == -ENOMEM && !scene.connected;
+	require_ok(ibal_close(scene.al, PATIENCE_MS));
+	require_msg(!nth || shortage_blocks() == blocks, "shortage %zu: memory leaked", nth);
+	return struck;
+}
+
+TEST(a_shortage_after_connreq_accept_has_made_its_qp_ends_that_qp)
+{
+	unsigned ended = 0;
+	size_t nth = 1;
+
+	/* The process's tables come with the first use. */
+	require(!accept_in_shortage(0, &ended));
+	while (accept_in_shortage(nth, &ended))
+		nth++;
+	require_gt(ended, 0);
 }
 
 /* Bad arguments from 1 to 7, of which the fourth is bad only for a connect. */
