@@ -21,7 +21,7 @@ static void on_completion(ibal_qp_t qp, const struct ibv_wc *wc, int count, void
 	for (int i = 0; i < count; i++) {
 		if (wc[i].status != IBV_WC_SUCCESS)
 			must(ibal_set_error(-1, "%s", ibv_wc_status_str(wc[i].status)));
-		if (wc[i].opcode == IBV_WC_RECV)
+		if (wc[i].opcode & IBV_WC_RECV)
 			printf("%s got \"%s\"\n", (char *)context, buffers.received[wc[i].wr_id]);
 		completions++;
 	}

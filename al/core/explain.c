@@ -43,11 +43,13 @@ static const struct object *name_dependent(const struct object *object, bool cou
 
 static const struct object *name_holders(const struct object *object, char *text, size_t size)
 {
+	const char *hint = object->slot->cls->reference_hint;
 	unsigned count = slot_refs(object->slot);
 
 	if (!count)
 		return name_dependent(object, true, text, size);
-	snprintf(text, size, "%u reference%s (a missing ibal_put?)%s", count, plural(count),
+	snprintf(text, size, "%u reference%s (%s)%s", count, plural(count),
+		 hint ? hint : "a missing ibal_put?",
 		 object->step == STEP_PINS ? ", and first its turn in the dispatcher" : "");
 	return NULL;
 }

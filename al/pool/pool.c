@@ -716,6 +716,7 @@ static const struct ibal_class pool_class = {
 	.teardown = teardown,
 	.release = free_memory,
 	.dump = dump,
+	.reference_hint = "held buffers that need ibal_pool_release, or a missing ibal_put?",
 };
 
 static int fail_memory(const struct pool *pool)

@@ -93,9 +93,31 @@ int ibal_ah_get_info(ibal_ah_t ah, struct ibal_ah_info *info)
 	return ibal__get(ah.obj, &ibal__ah_class, fill_info, info, "ibal_ah_get_info", "info");
 }
 
+/* What a request has in wr.ud.ah. */
+static struct ibv_ah *as_pointer(ibal_obj_t ah)
+{
+	return (struct ibv_ah *)(uintptr_t)ah;
+}
+
+static int fill_wr(void *state, void *to)
+{
+	const struct ah *ah = state;
+	struct ibv_send_wr *wr = to;
+
+	wr->wr.ud.ah = as_pointer(ibal_obj_handle(ah));
+	wr->wr.ud.remote_qpn = ah->info.remote_qpn;
+	wr->wr.ud.remote_qkey = ah->info.remote_qkey;
+	return 0;
+}
+
+int ibal_ah_fill_wr(ibal_ah_t ah, struct ibv_send_wr *wr)
+{
+	return ibal__get(ah.obj, &ibal__ah_class, fill_wr, wr, "ibal_ah_fill_wr", "wr");
+}
+
 struct ibv_ah *ibal_ah_native(ibal_ah_t ah)
 {
 	if (!ibal__native(ah.obj, &ibal__ah_class, offsetof(struct ah, info.native)))
 		return NULL;
-	return (struct ibv_ah *)(uintptr_t)ah.obj;
+	return as_pointer(ah.obj);
 }

@@ -404,8 +404,10 @@ static COLD int refuse_ah(const struct poster *poster, int err)
 		return ibal_set_error(err, "cannot post to %s: wr.ud.ah names a destroyed AH",
 				      name_of(poster));
 	if (err == -EBADF)
-		return ibal_set_error(err, "cannot post to %s: wr.ud.ah is not from ibal_ah_native",
-				      name_of(poster));
+		return ibal_set_error(
+			err,
+			"cannot post to %s: wr.ud.ah is not from ibal_ah_fill_wr or ibal_ah_native",
+			name_of(poster));
 	return err;
 }
 

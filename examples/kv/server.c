@@ -64,7 +64,7 @@ static int serve_put(ibal_qp_t qp, struct client *client, uint32_t length)
 static void on_completion(ibal_qp_t qp, const struct ibv_wc *wc, int count, void *context)
 {
 	for (int i = 0; i < count; i++) {
-		if (wc[i].status == IBV_WC_SUCCESS && wc[i].opcode == IBV_WC_RECV &&
+		if (wc[i].status == IBV_WC_SUCCESS && (wc[i].opcode & IBV_WC_RECV) &&
 		    serve_put(qp, context, wc[i].byte_len))
 			ibal_destroy(qp.obj);
 	}

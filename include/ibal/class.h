@@ -37,6 +37,8 @@ struct ibal_class {
 	void (*release)(void *state);
 	/* Adds fields to a dump. Any thread may call it, at any time from commit to release. */
 	void (*dump)(void *state, struct ibal_dumper *dumper);
+	/* Follows "waits for 1 reference" in dumps and timeouts. NULL: "a missing ibal_put?". */
+	const char *reference_hint;
 };
 
 #define IBAL_MAX_PARENTS 8

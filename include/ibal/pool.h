@@ -1,8 +1,8 @@
 /*
  * Receive pools. A pool owns registered buffers, and keeps them posted to one QP or SRQ. Pass it
  * every receive completion: from on_completion or a poll with ibal_pool_take(), and from
- * on_reclaim, if the queue has one, with ibal_pool_reclaim(). Include this header outside extern
- * "C".
+ * on_reclaim, if the queue has one and the pool outlives it, with ibal_pool_reclaim(). Include this
+ * header outside extern "C".
  *
  * A pool is made from a PD and outlives its queue. Its teardown waits for the buffers that you have
  * taken and, like an MR's, for those that are posted. Make it the queue's owner to destroy both at
@@ -26,7 +26,7 @@ typedef struct { ibal_obj_t obj; } ibal_pool_t;
 
 struct ibal_pool_attr {
 	struct ibal_obj_attr obj; /* on_closing: release the buffers that you hold */
-	uint32_t buffer_size;	  /* 0: 4,096 */
+	uint32_t buffer_size;	  /* 0: 4,096. On UD, add sizeof(struct ibv_grh). */
 	uint32_t buffers;	  /* the queue's depth, plus as many as you may hold; 0: 256 */
 	/* Refill when the queue has this much room; 0: a quarter of its depth, at most 16. */
 	uint32_t batch;

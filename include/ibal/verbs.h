@@ -356,7 +356,12 @@ IBAL_MUST_CHECK int ibal_ah_create_from_addr(ibal_qp_t qp, const struct ibal_qp_
 /* grh is the first 40 bytes of the receive. */
 IBAL_MUST_CHECK int ibal_ah_create_from_wc(ibal_qp_t qp, const struct ibv_wc *wc, const void *grh,
 					   const struct ibal_obj_attr *attr, ibal_ah_t *ah);
-/* The value for wr.ud.ah, or NULL. No other AH ever has that value. Never dereference it. */
+/* Addresses a UD send: sets the ah, remote_qpn and remote_qkey of wr->wr.ud. */
+IBAL_MUST_CHECK int ibal_ah_fill_wr(ibal_ah_t ah, struct ibv_send_wr *wr);
+/*
+ * NOT the driver's pointer, unlike the other *_native calls: never dereference it or pass it to
+ * libibverbs. It is the value for wr.ud.ah, or NULL, and no other AH will ever have it.
+ */
 struct ibv_ah *ibal_ah_native(ibal_ah_t ah);
 
 struct ibal_ah_info {

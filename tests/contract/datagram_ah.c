@@ -19,6 +19,25 @@ TEST(an_ah_from_a_completion_leads_back_to_the_sender)
 	rig_close(rig);
 }
 
+TEST(an_ah_fills_in_the_destination_of_a_send_and_nothing_else)
+{
+	struct rig *rig = rig_open(NULL);
+	struct end *a = ud_qp(rig, NULL), *b = ud_qp(rig, &(struct ibal_qp_attr){ .qkey = 7 });
+	struct target *target = target_of(a, b);
+	struct ibv_send_wr wr = { .wr_id = 5 };
+
+	require_ok(ibal_ah_fill_wr(target->ah, &wr));
+	require(wr.wr.ud.ah == ibal_ah_native(target->ah));
+	require_eq(wr.wr.ud.remote_qpn, ibal_qp_native(b->qp)->qp_num);
+	require_eq(wr.wr.ud.remote_qkey, 7);
+	require_eq(wr.wr_id, 5);
+	require_fails(ibal_ah_fill_wr(target->ah, NULL), EINVAL);
+	require_fails(ibal_ah_fill_wr((ibal_ah_t){ a->qp.obj }, &wr), EBADF);
+	rig_destroy(&target->watch);
+	require_fails(ibal_ah_fill_wr(target->ah, &wr), ESTALE);
+	rig_close(rig);
+}
+
 TEST(an_ah_is_made_from_a_path_that_the_device_accepts)
 {
 	struct rig *rig = rig_open(NULL);

@@ -55,6 +55,7 @@ TEST(a_held_buffer_keeps_the_instance_from_closing_and_is_named)
 		await_destroyed(&rig->mem->watch);
 		require_fails(ibal_close(rig->al, 20), ETIMEDOUT);
 		require_contains(ibal_last_error(), "pool");
+		require_contains(ibal_last_error(), "held buffers that need ibal_pool_release");
 		dump = rig_dump(stock->pool.obj, IBAL_DUMP_JSON);
 		require_contains(dump, "\"held\": 1");
 		free(dump);

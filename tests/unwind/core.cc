@@ -72,6 +72,7 @@ static const ibal_class thrower = {
 	throwing_teardown,
 	[](void *) { note_and_throw("release "); },
 	[](void *, ibal_dumper *) { note_and_throw("dump "); },
+	nullptr,
 };
 
 static void *begin_thrower(ibal_t al)
