@@ -307,6 +307,7 @@ int ibal_task_watch(struct ibal_task *task, int fd, unsigned reasons)
 {
 	struct task *self = (struct task *)task;
 	struct instance *instance = self->object->instance;
+	bool was_listed;
 	int err = 0;
 
 	if (reasons & ~WATCHABLE)
@@ -315,12 +316,16 @@ int ibal_task_watch(struct ibal_task *task, int fd, unsigned reasons)
 			"cannot watch for reasons %#x: use IBAL_TASK_READABLE and IBAL_TASK_WRITABLE",
 			reasons);
 	instance_lock(instance);
+	was_listed = list_linked(&self->link);
 	if (!reasons || !enlist(self))
 		end_watch(self);
 	else if (self->watching && self->fd == fd)
 		err = change(self, reasons);
 	else
 		err = begin(self, fd, reasons);
+	/* A task whose first use has failed is not in use, so its memory may be freed at once. */
+	if (err && !was_listed)
+		list_remove(&self->link);
 	instance_unlock(instance);
 	if (err)
 		return ibal_set_error(err, "%s cannot watch descriptor %d: %s",
