@@ -322,7 +322,10 @@ static void *write_until_refused(void *arg)
 
 	do {
 		require_eq(bare_post(writer->bare->a, &writer->request), 0);
-		require_eq(ibv_poll_cq(writer->bare->cq_a, 1, &wc), 1);
+		/* A peer that is being destroyed is no longer driven, and has yet to close its
+		 * socket. */
+		while (ibv_poll_cq(writer->bare->cq_a, 1, &wc) != 1)
+			require(!soft_dev_of(writer->bare->cq_a->context)->local_prefix);
 		atomic_fetch_add_explicit(&writer->writes, 1, memory_order_relaxed);
 	} while (wc.status == IBV_WC_SUCCESS);
 	return NULL;
