@@ -313,6 +313,9 @@ struct writer {
 	struct bare *bare;
 	struct request request;
 	atomic_uint writes;
+	/* Through a socket, news of the peer's destroy can come after the post has driven the link.
+	 */
+	bool may_be_late;
 };
 
 static void *write_until_refused(void *arg)
@@ -322,10 +325,8 @@ static void *write_until_refused(void *arg)
 
 	do {
 		require_eq(bare_post(writer->bare->a, &writer->request), 0);
-		/* A peer that is being destroyed is no longer driven, and has yet to close its
-		 * socket. */
 		while (ibv_poll_cq(writer->bare->cq_a, 1, &wc) != 1)
-			require(!soft_dev_of(writer->bare->cq_a->context)->local_prefix);
+			require(writer->may_be_late);
 		atomic_fetch_add_explicit(&writer->writes, 1, memory_order_relaxed);
 	} while (wc.status == IBV_WC_SUCCESS);
 	return NULL;
@@ -351,6 +352,7 @@ static void race_with_a_writer(bool destroy_qp)
 	writer.request.sge[0] = (struct ibv_sge){ (uintptr_t)memory, size, source->lkey };
 	writer.request.wr.wr.rdma.remote_addr = (uintptr_t)memory + size;
 	writer.request.wr.wr.rdma.rkey = target->rkey;
+	writer.may_be_late = destroy_qp && !soft_dev_of(bare->pd->context)->local_prefix;
 	require_eq(pthread_create(&thread, NULL, write_until_refused, &writer), 0);
 	while (!load_relaxed(&writer.writes))
 		sched_yield();

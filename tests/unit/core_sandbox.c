@@ -123,7 +123,7 @@ TEST(with_membarrier_and_its_substitutes_refused_teardown_says_why_and_is_retrie
 }
 
 /* A new thread can have the id of a dead one, and with it a bias that it never earned. */
-TEST(the_barrier_is_not_skipped_for_a_thread_that_has_taken_a_biased_lock_and_never_pinned)
+TEST(with_membarrier_refused_a_thread_that_has_only_taken_a_biased_lock_still_needs_it)
 {
 	ibal_t al = kit_open_attr(&(struct ibal_attr){ 0 });
 	struct biased_lock lock = { 0 };
