@@ -115,7 +115,8 @@ struct ibv_cq *bare_cq(struct bare *bare, int size)
 	return holder->cq;
 }
 
-struct ibv_qp *bare_qp(struct bare *bare, struct ibv_cq *cq, struct ibv_srq *srq)
+struct ibv_qp *bare_qp_of_type(struct bare *bare, enum ibv_qp_type type, struct ibv_cq *cq,
+			       struct ibv_srq *srq)
 {
 	struct holder *holder = new_holder(ibal_obj_handle(cq->cq_context));
 	struct ibv_qp_init_attr init = {
@@ -124,7 +125,7 @@ struct ibv_qp *bare_qp(struct bare *bare, struct ibv_cq *cq, struct ibv_srq *srq
 		.recv_cq = cq,
 		.srq = srq,
 		.cap = { BARE_DEPTH, BARE_DEPTH, SOFT_MAX_SGE, SOFT_MAX_SGE, 256 },
-		.qp_type = IBV_QPT_RC,
+		.qp_type = type,
 	};
 	struct ibv_qp_attr attr = {
 		.qp_state = IBV_QPS_INIT,
@@ -139,6 +140,11 @@ struct ibv_qp *bare_qp(struct bare *bare, struct ibv_cq *cq, struct ibv_srq *srq
 		   0);
 	commit(holder);
 	return holder->qp;
+}
+
+struct ibv_qp *bare_qp(struct bare *bare, struct ibv_cq *cq, struct ibv_srq *srq)
+{
+	return bare_qp_of_type(bare, IBV_QPT_RC, cq, srq);
 }
 
 int bare_destroy_qp(struct ibv_qp *qp)

@@ -44,6 +44,9 @@ void bare_close(struct bare *bare);
 struct ibv_cq *bare_cq(struct bare *bare, int size);
 /* In INIT. */
 struct ibv_qp *bare_qp(struct bare *bare, struct ibv_cq *cq, struct ibv_srq *srq);
+/* RC or UC. */
+struct ibv_qp *bare_qp_of_type(struct bare *bare, enum ibv_qp_type type, struct ibv_cq *cq,
+			       struct ibv_srq *srq);
 /* Returns what the device's destroy did. */
 int bare_destroy_qp(struct ibv_qp *qp);
 

@@ -108,6 +108,8 @@ static void stop_driving(struct soft_cq *cq, struct soft_polled *polled)
 	pthread_mutex_lock(&cq->progress_lock);
 	if (polled->parked_in || list_linked(&polled->node))
 		cq->polled_count--;
+	if (polled->parked_in && polled->qp->awaited)
+		control(cq, EPOLL_CTL_DEL, polled->qp);
 	if (polled->parked_in && !--cq->parked)
 		close(cq->epoll_fd);
 	polled->parked_in = NULL;

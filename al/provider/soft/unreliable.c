@@ -27,14 +27,15 @@
 #define SOCKETS_PER_TURN 8
 #define PACKETS_PER_TURN 32
 
-/* Both ends are on one machine, so numbers are in its byte order. */
+/* Both ends are on one machine, so numbers are in its byte order. It has no padding. */
 struct header {
 	struct ibv_grh grh;
 	uint64_t remote_addr;
 	uint32_t src_qp, dest_qp, qkey, rkey;
 	__be32 imm_data;
+	uint32_t message;	 /* its index in the send queue */
 	uint32_t length, offset; /* of the message, and of this packet in it */
-	uint8_t qp_type, opcode, solicited, sl;
+	uint16_t qp_type, opcode, solicited, sl;
 };
 
 struct packet {
@@ -62,7 +63,8 @@ struct unreliable {
 	unsigned next_seat;    /* of a multicast that a full socket has interrupted */
 	uint64_t unresponsive; /* the last socket that stayed full for that long */
 
-	uint32_t received; /* bytes of the message that is arriving */
+	uint32_t arriving; /* the index of a message */
+	uint32_t received; /* bytes of it */
 };
 
 static struct soft_lock shared_lock = { PTHREAD_MUTEX_INITIALIZER, 1 };
@@ -193,7 +195,7 @@ static void conclude(struct soft_qp *qp, const struct header *header)
 		.byte_len = lead_of(qp) + header->length,
 		.src_qp = header->src_qp,
 		.wc_flags = lead_of(qp) ? IBV_WC_GRH : 0,
-		.sl = header->sl,
+		.sl = (uint8_t)header->sl,
 	};
 
 	if (header->opcode == IBV_WR_RDMA_WRITE)
@@ -215,8 +217,10 @@ static void take(struct soft_qp *qp, const struct packet *packet, size_t size)
 
 	if (!accepts(qp, header) || end > header->length)
 		return;
-	placed = (!header->offset || header->offset == self->received) &&
+	placed = (!header->offset ||
+		  (header->message == self->arriving && header->offset == self->received)) &&
 		 (is_write(header->opcode) ? place_write : place_send)(qp, packet, size);
+	self->arriving = header->message;
 	self->received = placed && end < header->length ? (uint32_t)end : 0;
 	if (placed && end == header->length)
 		conclude(qp, header);
@@ -255,9 +259,10 @@ static struct header header_for(const struct soft_qp *qp, const struct soft_send
 			 .dgid = path->grh.dgid },
 		.src_qp = qp->ibv.qp_num,
 		.dest_qp = is_ud ? send->ud.qp_num & SOFT_24_BITS : qp->attr.dest_qp_num,
+		.message = qp->sq.head,
 		.length = (uint32_t)send->length,
-		.qp_type = (uint8_t)qp->ibv.qp_type,
-		.opcode = (uint8_t)send->opcode,
+		.qp_type = (uint16_t)qp->ibv.qp_type,
+		.opcode = (uint16_t)send->opcode,
 		.solicited = !!(send->flags & IBV_SEND_SOLICITED),
 		.sl = path->sl,
 	};
@@ -367,7 +372,11 @@ static bool send_packet(struct soft_qp *qp, const struct soft_send *send)
 
 	packet.header = header_for(qp, send);
 	packet.header.offset = self->sent;
-	ibal__soft_map_send(qp, send, self->sent, size, &span);
+	/* A deregistration can remove the key at any time, even while the QP is locked. */
+	if (!ibal__soft_map_send(qp, send, self->sent, size, &span)) {
+		complete(qp, IBV_WC_LOC_PROT_ERR);
+		return true;
+	}
 	for (unsigned i = 0; i < span.count; filled += span.iov[i++].iov_len)
 		memcpy(packet.payload + filled, span.iov[i].iov_base, span.iov[i].iov_len);
 	if (!route(qp, &packet, size))

@@ -271,15 +271,34 @@ int ibal__remote_bind(struct remote_socket *sock, uint64_t name)
 	return err;
 }
 
-int ibal__remote_send(const struct remote_socket *sock, uint64_t name, const void *bytes,
-		      size_t size)
+static int send_from(int fd, uint64_t name, const void *bytes, size_t size)
 {
 	struct sockaddr_un address;
 	const socklen_t length = address_of(name, &address);
 
-	if (sendto(sock->fd, bytes, size, MSG_NOSIGNAL, (struct sockaddr *)&address, length) < 0)
+	if (sendto(fd, bytes, size, MSG_NOSIGNAL, (struct sockaddr *)&address, length) < 0)
 		return -errno;
 	return 0;
+}
+
+/*
+ * Linux charges a datagram to its sender until it is read, so peers that do not read can use up the
+ * socket's whole buffer. A new socket is refused only if the receiver is full.
+ */
+int ibal__remote_send(const struct remote_socket *sock, uint64_t name, const void *bytes,
+		      size_t size)
+{
+	int err = send_from(sock->fd, name, bytes, size), spare;
+
+	if (err != -EAGAIN)
+		return err;
+	lock_sockets();
+	spare = socket(AF_UNIX, SOCK_DGRAM | SOCKET_FLAGS, 0);
+	if (spare >= 0)
+		err = send_from(spare, name, bytes, size);
+	forget(&spare);
+	unlock_sockets();
+	return err;
 }
 
 /* There is room for the credentials alone, so the kernel passes on no descriptor. */
