@@ -194,18 +194,6 @@ static void claim(struct pool *pool, struct chain *chain)
 	pool->offered += length;
 }
 
-static int post(const struct chain *chain)
-{
-	int err;
-
-	if (chain->queue.shared)
-		return ibal_srq_post_recv((ibal_srq_t){ chain->queue.obj }, chain->wr);
-	note_refilling(true);
-	err = ibal_qp_post_recv((ibal_qp_t){ chain->queue.obj }, chain->wr);
-	note_refilling(false);
-	return err;
-}
-
 /* Every change to the pool ends here, so that no way of running dry goes unnoticed. */
 static void check_dry_and_unlock(struct pool *pool)
 {
@@ -220,9 +208,9 @@ static void check_dry_and_unlock(struct pool *pool)
 		ibal_task_defer(&pool->dry_task);
 }
 
-static COLD int take_back(struct pool *pool, const struct chain *chain, int err)
+/* Frees a chain that was not posted, and returns how many refusals there have been. */
+static COLD uint64_t take_back(struct pool *pool, const struct chain *chain, bool ended)
 {
-	bool ended = err == -ESTALE || err == -ENOTCONN || err == -ENODEV;
 	uint64_t refused;
 
 	lock_acquire(&pool->lock);
@@ -237,14 +225,48 @@ static COLD int take_back(struct pool *pool, const struct chain *chain, int err)
 		pool->refused++;
 	refused = pool->refused;
 	check_dry_and_unlock(pool);
+	if (!ended)
+		ibal_task_set_timer(&pool->retry_task, RETRY_MS);
+	return refused;
+}
+
+static COLD int handle_refusal(struct pool *pool, const struct chain *chain, int err)
+{
+	const bool ended = err == -ESTALE || err == -ENOTCONN || err == -ENODEV;
+	const uint64_t refused = take_back(pool, chain, ended);
+
 	if (ended)
 		return err;
 	/* Log the 1st, 2nd, 4th, 8th... refusal. */
 	if (!(refused & (refused - 1)))
 		ibal_log(pool, IBAL_LOG_ERROR, "refill will be retried after refusal %ju: %s",
 			 (uintmax_t)refused, ibal_last_error());
-	ibal_task_set_timer(&pool->retry_task, RETRY_MS);
 	return 0;
+}
+
+struct posting {
+	struct pool *pool;
+	const struct chain *unfinished; /* until the post has returned */
+};
+
+/* A post logs only before the device has the chain, so if on_log throws, none of it is posted. */
+static void end_post(const struct posting *posting)
+{
+	note_refilling(false);
+	if (posting->unfinished)
+		take_back(posting->pool, posting->unfinished, false);
+}
+
+static int post(struct pool *pool, const struct chain *chain)
+{
+	struct posting posting ON_EXIT(end_post) = { pool, chain };
+	int err;
+
+	note_refilling(!chain->queue.shared);
+	err = chain->queue.shared ? ibal_srq_post_recv((ibal_srq_t){ chain->queue.obj }, chain->wr)
+				  : ibal_qp_post_recv((ibal_qp_t){ chain->queue.obj }, chain->wr);
+	posting.unfinished = NULL;
+	return err;
 }
 
 /*
@@ -264,9 +286,9 @@ static int post_and_unlock(struct pool *pool)
 		allowance -= min_u32(allowance, chain.length);
 		more = is_due(pool, 1);
 		check_dry_and_unlock(pool);
-		err = post(&chain);
+		err = post(pool, &chain);
 		if (unlikely(err))
-			return take_back(pool, &chain, err);
+			return handle_refusal(pool, &chain, err);
 		pool->accepted += chain.length;
 		pool->refills++;
 		if (more && !allowance)

@@ -422,6 +422,42 @@ TEST(on_dry_may_throw)
 	});
 }
 
+static ibal_pool_info pool_info()
+{
+	ibal_pool_info info;
+
+	require_ok(ibal_pool_get_info(pool, &info));
+	return info;
+}
+
+// The first line traces the post, before the device has it. The second tells of its refusal.
+TEST(a_pool_tries_a_refill_again_after_on_log_throws_in_it)
+{
+	for (unsigned line = 0; line < 2; line++) {
+		ibal_qp_counters counters = {};
+		ibal_qp_attr receiver = {};
+		ibal_pool_attr attr = {};
+
+		world = {};
+		open_world(IBAL_CQ_DISPATCH);
+		receiver.send_cq = world.cq;
+		require_ok(ibal_qp_create(world.pd, &receiver, &world.qps[1]));
+		attr.buffers = 1;
+		require_ok(ibal_pool_create(world.pd, &attr, &pool));
+		require_ok(ibal_soft_fail(world.dev, IBAL_SOFT_POST_RECV, 1, 1, -ENOMEM));
+		world.thrower = LOG;
+		world.skipped = line;
+		require_eq(catches([] { require_ok(ibal_pool_attach_qp(pool, world.qps[1])); }), 1);
+		require_eq(pool_info().posted, 0);
+		progress_until(world.al, [&] {
+			require_ok(ibal_qp_get_counters(world.qps[1], &counters));
+			return counters.recvs_posted == 1;
+		});
+		require_eq(pool_info().posted, 1);
+		close_world();
+	}
+}
+
 static void note_io(const ibal_io *io)
 {
 	require_eq(world.times_back[io->id]++, 0);
