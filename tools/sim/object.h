@@ -88,7 +88,7 @@ int qp_query(const struct call *call);
 int qp_attach(const struct call *call);
 int qp_detach(const struct call *call);
 void qp_leave_groups(struct qp *qp);
-/* On -EBUSY the QP is unchanged. */
+/* On -EBUSY the QP remains, but the simulator's thread has stopped serving it. */
 int qp_release(struct qp *qp);
 
 #endif
