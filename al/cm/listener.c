@@ -297,7 +297,15 @@ static void close_endpoint(const struct listener *listener, struct endpoint *end
 	endpoint->provider = NULL;
 }
 
-static void lose_device(struct listener *listener, struct endpoint *endpoint, const char *name)
+/* The event can be read late, when a device that has come back already has the same name. */
+static bool has_come_back(struct dev *dev, const struct cm_request *removal)
+{
+	return removal->removed_index >= 0 &&
+	       dev_provider(dev)->identify(&dev->adapter) != (uint64_t)removal->removed_index;
+}
+
+static void lose_device(struct listener *listener, struct endpoint *endpoint,
+			const struct cm_request *removal)
 {
 	ibal_obj_t devices[MAX_LISTED_DEVICES];
 	const int count = list_devices(listener, devices);
@@ -307,8 +315,12 @@ static void lose_device(struct listener *listener, struct endpoint *endpoint, co
 
 		if (ibal_pin_as(devices[i], &ibal__dev_class, (void **)&dev))
 			continue;
-		if (!strcmp(dev->adapter.info.name, name))
-			adapter_lost(&dev->adapter);
+		if (!strcmp(dev->adapter.info.name, removal->device)) {
+			if (!has_come_back(dev, removal))
+				adapter_lost(&dev->adapter);
+			else if (!listener->on_one_device)
+				listener->devices.news = true;
+		}
 		ibal_unpin(devices[i]);
 	}
 	if (endpoint->port.device[0])
@@ -352,7 +364,7 @@ static void take_peers(struct listener *listener, struct endpoint *endpoint)
 			expire_silent_peers(listener);
 		} else if (err != -ECONNABORTED) {
 			if (err == -ENODEV)
-				lose_device(listener, endpoint, request.device);
+				lose_device(listener, endpoint, &request);
 			else if (err == -EREMCHG)
 				report_addr_change(listener);
 			else if (err != -EAGAIN)
@@ -423,6 +435,9 @@ static void plan_next_turn(struct listener *const *running)
 	const bool full = is_full(listener);
 	const int err = watch(listener, !full);
 
+	/* on_request has thrown before the run got that far. */
+	if (listener->devices.news)
+		ibal_task_defer(&listener->task);
 	if (err)
 		back_off(listener, err, NULL);
 	set_accepting(listener, !is_crowded(listener) && !listener->backing_off);

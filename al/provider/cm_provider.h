@@ -56,6 +56,8 @@ struct cm_request {
 	char device[IBAL_DEV_NAME_MAX]; /* empty: any device of this provider can accept it */
 	uint8_t port;
 	struct cm_data data;
+	/* After -ENODEV: the kernel's index of the removed device, as identify gives it; or -1. */
+	int removed_index;
 };
 
 /* The read depths of a request, as struct ibal_peer names them. */

@@ -211,6 +211,8 @@ int ibal__rdmacm_take(struct cm_port *port, struct cm_request *request)
 		return -ECONNABORTED;
 	snprintf(request->device, sizeof(request->device), "%s",
 		 ibal__rdmacm_device_name(event.id));
+	request->removed_index =
+		event.id->verbs ? ibv_get_device_index(event.id->verbs->device) : -1;
 	drop_removal_watches(listening, event.id);
 	return -ENODEV;
 }
