@@ -20,13 +20,13 @@ listens() {
 
 # serve COMMAND...
 serve() {
-	timeout 60 "$@" &
+	timeout -k 5 60 "$@" &
 	await "$1" listens
 }
 
 # call COMMAND...: both it and the server must succeed.
 call() {
-	timeout 60 "$@"
+	timeout -k 5 60 "$@"
 	wait $!
 }
 
@@ -109,13 +109,14 @@ qperf_passes() {
 }
 
 fio_moves_its_data_by_each_verb() {
-	local job=(fio --name=job --ioengine=rdma --bs=64k --size=4m --iodepth=4) verb
+	local job=(fio --name=job --ioengine=rdma --bs=64k --size=4m) verb
 
 	cd "$tmp"
 	for verb in write read send; do
 		choose_port
-		serve "${job[@]}" --port="$port" --rw=read
-		call "${job[@]}" --port="$port" --rw=write --hostname=127.0.0.1 --verb=$verb >out
+		# fio asks for no RNR retries, so the server must have a receive for all 64 sends.
+		serve "${job[@]}" --iodepth=64 --port="$port" --rw=read
+		call "${job[@]}" --iodepth=4 --port="$port" --rw=write --hostname=127.0.0.1 --verb=$verb >out
 		grep 'WRITE:.*io=4096KiB' out
 	done
 }

@@ -1,5 +1,6 @@
 /* What only a link through a socket can meet: full buffers, half messages and a peer's nonsense. */
 #include <stdlib.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "tests/soft/puppet.h"
@@ -341,4 +342,30 @@ TEST(when_both_ends_call_at_once_the_lesser_ends_connection_is_kept)
 {
 	call_at_once(1);
 	call_at_once(SOFT_24_BITS);
+}
+
+/* The user whose ID a user namespace also gives to strangers. */
+TEST(nobody_gets_a_datagram_from_a_process_that_has_exited)
+{
+	const uint64_t name = (uint64_t)getpid() << 32 | NOBODY;
+	struct remote_socket receiver = { .fd = -1, .listener = -1 }, sender = receiver;
+	char map[64] = "", byte = 'x';
+	FILE *file = fopen("/proc/self/uid_map", "re");
+	pid_t child;
+	int status;
+
+	require(file && fgets(map, sizeof(map), file));
+	fclose(file);
+	if (geteuid() != 0 || !strstr(map, "4294967295"))
+		test_skip("it needs root, outside a user namespace, to change users");
+	require_eq(setuid(NOBODY), 0);
+	require_eq(ibal__remote_bind(&receiver, name), 0);
+	child = fork();
+	if (!child)
+		_exit(ibal__remote_bind(&sender, name + 1) ||
+		      ibal__remote_send(&sender, name, &byte, 1));
+	require_eq(waitpid(child, &status, 0), child);
+	require_eq(status, 0);
+	require_eq(ibal__remote_receive(&receiver, &byte, 1), 1);
+	ibal__remote_close(&receiver);
 }

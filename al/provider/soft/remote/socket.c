@@ -97,13 +97,29 @@ socklen_t ibal__remote_address(const struct remote_end *listener, const struct r
 	return address_of(hash, address);
 }
 
+/* True outside a user namespace, where the map is one range of all the IDs. */
+static bool maps_every_user(void)
+{
+	FILE *map = fopen("/proc/self/uid_map", "re");
+	char line[64];
+	bool all;
+
+	if (!map)
+		return false;
+	all = fgets(line, sizeof(line), map) && strstr(line, " 4294967295");
+	fclose(map);
+	return all;
+}
+
+/*
+ * A user namespace reports every unmapped user as OVERFLOW_UID. kill() checks the real identity,
+ * but only of a process that is still there, and a datagram can outlive its sender.
+ */
 static bool is_own_user(const struct ucred *peer, uid_t own)
 {
-	/*
-	 * A user namespace reports every unmapped user as OVERFLOW_UID. kill() checks the real
-	 * identity.
-	 */
-	return peer->uid == own && (own != OVERFLOW_UID || (peer->pid > 0 && !kill(peer->pid, 0)));
+	if (peer->uid != own)
+		return false;
+	return own != OVERFLOW_UID || (peer->pid > 0 && !kill(peer->pid, 0)) || maps_every_user();
 }
 
 static bool is_same_user(int fd)
