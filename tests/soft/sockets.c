@@ -1,5 +1,6 @@
 /* What only a link through a socket can meet: full buffers, half messages and a peer's nonsense. */
 #include <stdlib.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -359,11 +360,14 @@ TEST(nobody_gets_a_datagram_from_a_process_that_has_exited)
 	if (geteuid() != 0 || !strstr(map, "4294967295"))
 		test_skip("it needs root, outside a user namespace, to change users");
 	require_eq(setuid(NOBODY), 0);
+	/* Or LeakSanitizer cannot attach. */
+	require_eq(prctl(PR_SET_DUMPABLE, 1), 0);
 	require_eq(ibal__remote_bind(&receiver, name), 0);
+	fflush(NULL);
 	child = fork();
 	if (!child)
-		_exit(ibal__remote_bind(&sender, name + 1) ||
-		      ibal__remote_send(&sender, name, &byte, 1));
+		exit(ibal__remote_bind(&sender, name + 1) ||
+		     ibal__remote_send(&sender, name, &byte, 1));
 	require_eq(waitpid(child, &status, 0), child);
 	require_eq(status, 0);
 	require_eq(ibal__remote_receive(&receiver, &byte, 1), 1);
