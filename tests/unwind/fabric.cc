@@ -305,22 +305,28 @@ TEST(on_notify_may_throw)
 	});
 }
 
+/* Links two QPs that share an SRQ, and posts the receives to it. */
+static void open_world_on_srq(unsigned receives)
+{
+	ibal_srq_attr attr = {};
+	ibal_srq_t srq;
+
+	open_world(IBAL_CQ_MANUAL);
+	attr.on_reclaim = on_reclaim;
+	require_ok(ibal_srq_create(world.pd, &attr, &srq));
+	create_qps(IBAL_CQ_MANUAL, srq);
+	link_qps();
+	for (; world.posted < receives; world.posted++) {
+		const ibv_recv_wr wr = { world.posted, nullptr, &world.sge, 1 };
+
+		require_ok(ibal_srq_post_recv(srq, &wr));
+	}
+}
+
 TEST(an_srqs_on_reclaim_may_throw)
 {
 	throwing_from(RECLAIM, [] {
-		ibal_srq_attr attr = {};
-		ibal_srq_t srq;
-
-		open_world(IBAL_CQ_MANUAL);
-		attr.on_reclaim = on_reclaim;
-		require_ok(ibal_srq_create(world.pd, &attr, &srq));
-		create_qps(IBAL_CQ_MANUAL, srq);
-		link_qps();
-		for (; world.posted < 3 * REQUESTS; world.posted++) {
-			const ibv_recv_wr wr = { world.posted, nullptr, &world.sge, 1 };
-
-			require_ok(ibal_srq_post_recv(srq, &wr));
-		}
+		open_world_on_srq(3 * REQUESTS);
 		post_sends(world.qps[0], REQUESTS);
 		close_world();
 	});
@@ -329,19 +335,7 @@ TEST(an_srqs_on_reclaim_may_throw)
 TEST(a_live_srq_reclaims_the_rest_after_a_throw)
 {
 	throwing_from(RECLAIM, [] {
-		ibal_srq_attr attr = {};
-		ibal_srq_t srq;
-
-		open_world(IBAL_CQ_MANUAL);
-		attr.on_reclaim = on_reclaim;
-		require_ok(ibal_srq_create(world.pd, &attr, &srq));
-		create_qps(IBAL_CQ_MANUAL, srq);
-		link_qps();
-		for (; world.posted < REQUESTS; world.posted++) {
-			const ibv_recv_wr wr = { world.posted, nullptr, &world.sge, 1 };
-
-			require_ok(ibal_srq_post_recv(srq, &wr));
-		}
+		open_world_on_srq(REQUESTS);
 		post_sends(world.qps[0], REQUESTS);
 		require_ok(ibal_destroy(world.qps[1].obj));
 		await([] { return world.back == REQUESTS; });
