@@ -7,7 +7,9 @@ AM_MAKEFLAGS = --no-print-directory
 AM_CPPFLAGS = -D_GNU_SOURCE -include config.h -I$(srcdir) -I$(srcdir)/include \
 	$(IBVERBS_CFLAGS) $(RDMACM_CFLAGS)
 # -fexceptions makes ON_EXIT() work when a callback throws.
-AM_CFLAGS = -std=gnu11 -pthread -fPIC -fvisibility=hidden -fexceptions -Wall -Wextra $(SANITIZER_FLAGS)
+# Vectors that are built from two scalars, to save one store, only slow the data path.
+AM_CFLAGS = -std=gnu11 -pthread -fPIC -fvisibility=hidden -fexceptions -fno-tree-slp-vectorize \
+	-Wall -Wextra $(SANITIZER_FLAGS)
 AM_CXXFLAGS = -std=gnu++17 -pthread -Wall -Wextra $(SANITIZER_FLAGS)
 # The tools link as a user's program does. Tests may call any function of rdma-core.
 tool_ldadd = libibal.a $(USER_LIBS)

@@ -60,13 +60,19 @@ static inline struct list *list_pop(struct list *list)
 	return node;
 }
 
+/* Removes the nodes up to and including last. It leaves their links unset. */
+static inline void list_drop_front(struct list *list, struct list *last)
+{
+	list->next = last->next;
+	last->next->prev = list;
+}
+
 /* Moves the nodes of from, up to and including last, to the end of list. */
 static inline void list_move_front(struct list *list, struct list *from, struct list *last)
 {
 	struct list *first = from->next;
 
-	from->next = last->next;
-	last->next->prev = from;
+	list_drop_front(from, last);
 	first->prev = list->prev;
 	list->prev->next = first;
 	last->next = list;

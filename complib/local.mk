@@ -11,4 +11,5 @@ lib_sources += complib/heap.c
 lib_sources += complib/hash.c
 lib_sources += complib/poller.c
 lib_sources += complib/sigpipe.c
+lib_sources += complib/slab.c
 lib_sources += complib/text.c

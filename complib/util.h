@@ -15,6 +15,8 @@
 #define assume(condition) ((condition) ? (void)0 : __builtin_unreachable())
 #define NOINLINE __attribute__((noinline))
 #define COLD __attribute__((cold, noinline))
+/* The time of a short function varies by several percent with its offset in a cache line. */
+#define HOT __attribute__((aligned(64)))
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 
 /*
@@ -24,6 +26,12 @@
  */
 #define ON_EXIT(fn) __attribute__((cleanup(fn), unused))
 __asm__(".weak __gcc_personality_v0, _Unwind_Resume");
+
+/*
+ * Hides where a variable's value came from. The compiler then neither recomputes it for each use,
+ * nor keeps what it has derived from it in memory across a call.
+ */
+#define hide_origin(variable) __asm__("" : "+r"(variable))
 
 #define CACHE_LINE 64
 #define NS_PER_MS UINT64_C(1000000)

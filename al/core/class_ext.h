@@ -10,6 +10,7 @@
  *    which can wake a task when it grows;
  *  - a log follower keeps a copy of ibal_log_enabled() up to date, for the data path;
  *  - the gate's asymmetric fence is available for a class's own synchronization;
+ *  - an instance's slabs, and a pointer in the slot, only save cache misses;
  *  - TASK_SLOW changes only when a task runs.
  */
 #ifndef AL_CORE_CLASS_EXT_H
@@ -20,8 +21,17 @@
 #include "al/core/error.h"
 #include "al/core/gate.h"
 #include "complib/list.h"
+#include "complib/slab.h"
 
 extern const struct ibal_class ibal__instance_class;
+
+/* The slabs of an object's instance. Free each block in the release hook at the latest. */
+struct slabs *ibal__slabs_of(const void *state);
+/* ibal_obj_new(), with memory from those slabs, of kind 0. It does not check its arguments. */
+int ibal__obj_new_packed(const struct ibal_class *cls, const ibal_obj_t *parents, unsigned count,
+			 const struct ibal_obj_attr *attr, void **state);
+/* Before the commit: sets slot->part, so that a call can reach it without reading the state. */
+void ibal__obj_set_part(const void *state, void *part);
 
 struct index_entry {
 	struct list link;

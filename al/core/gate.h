@@ -59,7 +59,7 @@ enum pin_standing {
 struct pin_memo {
 	ibal_obj_t handle;
 	const struct slot *slot;
-	void *part, *guard; /* for the class's own use */
+	void *part, *native, *guard; /* for the class's own use */
 };
 
 /* A pin takes the first free entry, so its cost does not depend on the handle's value. */
@@ -104,7 +104,7 @@ static ALWAYS_INLINE struct pin_record *own_record(void)
 	 * The compiler treats a TLS lookup as a call. This keeps it from repeating that for each
 	 * use.
 	 */
-	__asm__("" : "+r"(record));
+	hide_origin(record);
 	return record;
 }
 
@@ -127,21 +127,24 @@ static ALWAYS_INLINE struct pin_entry *entry_with(struct pin_record *record, iba
 /* The slow path of an unpin: the entry is erased, and the gate is closed or in fenced mode. */
 void ibal__pin_erase_fenced(struct pin_entry *entry, const struct slot *slot, ibal_obj_t handle);
 
-static ALWAYS_INLINE void pin_erase_of(struct pin_entry *entry, const struct slot *slot,
-				       ibal_obj_t handle)
+/* Returns false if that slow path must follow. */
+static ALWAYS_INLINE bool pin_erased(struct pin_entry *entry, const struct slot *slot,
+				     ibal_obj_t handle)
 {
 	/* Erase before looking: the other way round, the dispatcher can see the pin, sleep, and
 	 * never be woken. */
 	store_release(&entry->handle, PIN_FREE);
 	atomic_signal_fence(memory_order_seq_cst);
 	test_hook(HOOK_PIN_ERASED, handle);
-	if (unlikely(load_relaxed(&slot->gate) != gate_key(handle, PIN_ASYMMETRIC)))
-		ibal__pin_erase_fenced(entry, slot, handle);
+	return load_relaxed(&slot->gate) == gate_key(handle, PIN_ASYMMETRIC);
 }
 
 static ALWAYS_INLINE void pin_erase(struct pin_entry *entry, ibal_obj_t handle)
 {
-	pin_erase_of(entry, entry->slot, handle);
+	const struct slot *slot = entry->slot;
+
+	if (unlikely(!pin_erased(entry, slot, handle)))
+		ibal__pin_erase_fenced(entry, slot, handle);
 }
 
 /* Records the pin, and then checks that the dispatcher cannot have missed it. */
@@ -327,11 +330,15 @@ static ALWAYS_INLINE bool reserved_pin_nested(struct pin_ctx ctx, const struct s
 	       ibal__pin_nested_fenced(ctx, slot);
 }
 
+void ibal__reserved_erase_fenced(enum reserved_entry index, const struct slot *slot,
+				 ibal_obj_t handle);
+
 /* Ends any of those three. */
 static ALWAYS_INLINE void reserved_unpin(struct pin_ctx ctx, enum reserved_entry index,
 					 const struct slot *slot)
 {
-	pin_erase_of(&ctx.record->entries[index], slot, ctx.handle);
+	if (unlikely(!pin_erased(&ctx.record->entries[index], slot, ctx.handle)))
+		ibal__reserved_erase_fenced(index, slot, ctx.handle);
 }
 
 static ALWAYS_INLINE void *gate_enter(ibal_obj_t handle, const struct ibal_class *cls, int *err)

@@ -110,6 +110,9 @@ static int start_threads(struct instance *instance, unsigned count)
 	return err;
 }
 
+/* Well below the size from which malloc() maps memory, so that freeing a chunk unmaps nothing. */
+#define SLAB_CHUNK_LIMIT 65536
+
 /* Returns the instance locked. End with ibal__instance_leave(). */
 static struct instance *allocate(const struct ibal_attr *attr)
 {
@@ -120,6 +123,8 @@ static struct instance *allocate(const struct ibal_attr *attr)
 		return NULL;
 	pthread_cond_init(&instance->phase_moved, NULL);
 	pthread_mutex_init(&instance->mutex, NULL);
+	/* A sanitizer must see each block freed. */
+	instance->slabs.chunk_limit = SANITIZING ? 0 : SLAB_CHUNK_LIMIT;
 	list_init(&instance->index);
 	list_init(&instance->index_followers);
 	list_init(&instance->log_followers);
@@ -190,7 +195,7 @@ int ibal_open(const struct ibal_attr *attr, ibal_t *al)
 	if (err)
 		fail_open(err);
 	if (!err)
-		err = ibal__object_make(instance, &ibal__instance_class, NULL, 0, &attr->obj,
+		err = ibal__object_make(instance, &ibal__instance_class, NULL, 0, &attr->obj, false,
 					&instance->root);
 	/*
 	 * The threads first wait for the mutex, so they find the instance either ready or finished.

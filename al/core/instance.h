@@ -15,6 +15,7 @@
 #include "complib/hash.h"
 #include "complib/heap.h"
 #include "complib/poller.h"
+#include "complib/slab.h"
 
 enum instance_phase {
 	INSTANCE_OPEN,
@@ -117,6 +118,7 @@ struct instance {
 	struct hash waiters;   /* threads that sleep until an object has gone, by its handle */
 	pthread_cond_t phase_moved;
 
+	struct slabs slabs; /* it has a lock of its own */
 	struct ibal_counters counters;
 	unsigned thread_count;
 	unsigned hooks_begun, hooks_unfinished; /* calls of on_thread_start */

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "al/core/class_ext.h"
 #include "al/core/error.h"
 #include "al/core/instance.h"
 #include "al/core/pin.h"
@@ -56,20 +57,23 @@ static int gather(const struct instance *instance, const ibal_obj_t *parents, un
 	return err;
 }
 
-static struct object *allocate(const struct ibal_class *cls, uint8_t edge_count, const char *name)
+static struct object *allocate(const struct ibal_class *cls, uint8_t edge_count, const char *name,
+			       struct slabs *slabs)
 {
 	size_t state_size = (cls->size + sizeof(void *) * 2 - 1) & ~(sizeof(void *) * 2 - 1);
 	size_t edges_at =
 		sizeof(struct object) + state_size + (cls->teardown ? sizeof(struct retry) : 0);
 	size_t name_at = edges_at + edge_count * sizeof(struct edge);
 	size_t name_size = name ? strlen(name) + 1 : 0;
-	char *memory = calloc(1, name_at + name_size);
+	char *memory = slabs ? ibal__slab_alloc(slabs, 0, name_at + name_size)
+			     : calloc(1, name_at + name_size);
 	struct object *object = (void *)memory;
 
 	if (!object)
 		return NULL;
 	object->edges = (void *)(memory + edges_at);
 	object->edge_count = edge_count;
+	object->packed = slabs != NULL;
 	object->named = name != NULL;
 	if (name)
 		memcpy(memory + name_at, name, name_size);
@@ -79,6 +83,14 @@ static struct object *allocate(const struct ibal_class *cls, uint8_t edge_count,
 	if (cls->teardown)
 		object_retry(object)->timer.object = object;
 	return object;
+}
+
+void ibal__object_free(struct object *object)
+{
+	if (object && object->packed)
+		ibal__slab_free(object);
+	else
+		free(object);
 }
 
 /* Links the object before it is live, so that its parents stay valid until the commit or abort. */
@@ -98,7 +110,7 @@ static void link_edges(struct object *object, const struct family *family)
 
 int ibal__object_make(struct instance *instance, const struct ibal_class *cls,
 		      const ibal_obj_t *parents, unsigned count, const struct ibal_obj_attr *attr,
-		      struct object **made)
+		      bool packed, struct object **made)
 {
 	struct family family = { .count = 0 };
 	struct object *object;
@@ -106,10 +118,10 @@ int ibal__object_make(struct instance *instance, const struct ibal_class *cls,
 
 	if (err)
 		return err;
-	object = allocate(cls, family.count, attr->name);
+	object = allocate(cls, family.count, attr->name, packed ? &instance->slabs : NULL);
 	err = object ? ibal__slot_take(instance, &object->slot, &object->handle) : -ENOMEM;
 	if (err) {
-		free(object);
+		ibal__object_free(object);
 		if (err == -ENOSPC)
 			ibal_set_error(
 				err, "cannot create the %s: a process can have at most %u objects",
@@ -144,7 +156,7 @@ void ibal__object_publish(struct object *object, ibal_obj_t *handle)
 
 /* On success the caller must call ibal__instance_leave() on the new object's instance. */
 static int enter_and_make(const struct ibal_class *cls, const ibal_obj_t *parents, unsigned count,
-			  const struct ibal_obj_attr *attr, struct object **object)
+			  const struct ibal_obj_attr *attr, bool packed, struct object **object)
 {
 	static const struct ibal_obj_attr defaults;
 	const struct object *first = ibal__object_enter(parents[0]);
@@ -153,18 +165,28 @@ static int enter_and_make(const struct ibal_class *cls, const ibal_obj_t *parent
 	if (!first)
 		return ibal__fail_handle(parents[0]);
 	err = ibal__object_make(first->instance, cls, parents, count, attr ? attr : &defaults,
-				object);
+				packed, object);
 	if (err)
 		ibal__instance_leave(first->instance);
 	return err;
 }
 
+static int make_state(const struct ibal_class *cls, const ibal_obj_t *parents, unsigned count,
+		      const struct ibal_obj_attr *attr, bool packed, void **state)
+{
+	struct object *object;
+	const int err = enter_and_make(cls, parents, count, attr, packed, &object);
+
+	if (err)
+		return err;
+	*state = object_state(object);
+	ibal__instance_leave(object->instance);
+	return 0;
+}
+
 int ibal_obj_new(const struct ibal_class *cls, const ibal_obj_t *parents, unsigned count,
 		 const struct ibal_obj_attr *attr, void **state)
 {
-	struct object *object;
-	int err;
-
 	if (!cls || !cls->name)
 		return ibal__fail_null("ibal_obj_new", cls ? "cls->name" : "cls");
 	if (!parents || !state)
@@ -176,12 +198,23 @@ int ibal_obj_new(const struct ibal_class *cls, const ibal_obj_t *parents, unsign
 		return ibal_set_error(-ENOMEM,
 				      "cannot create the %s: no room for %zu bytes of state",
 				      cls->name, cls->size);
-	err = enter_and_make(cls, parents, count, attr, &object);
-	if (err)
-		return err;
-	*state = object_state(object);
-	ibal__instance_leave(object->instance);
-	return 0;
+	return make_state(cls, parents, count, attr, false, state);
+}
+
+int ibal__obj_new_packed(const struct ibal_class *cls, const ibal_obj_t *parents, unsigned count,
+			 const struct ibal_obj_attr *attr, void **state)
+{
+	return make_state(cls, parents, count, attr, true, state);
+}
+
+struct slabs *ibal__slabs_of(const void *state)
+{
+	return &object_of(state)->instance->slabs;
+}
+
+void ibal__obj_set_part(const void *state, void *part)
+{
+	object_of(state)->slot->part = part;
 }
 
 int ibal_obj_commit(void *state, ibal_obj_t *obj)
@@ -215,7 +248,7 @@ int ibal_obj_create(ibal_obj_t parent, const struct ibal_obj_attr *attr, ibal_ob
 
 	if (!obj)
 		return ibal__fail_null("ibal_obj_create", "obj");
-	err = enter_and_make(&plain_class, &parent, 1, attr, &object);
+	err = enter_and_make(&plain_class, &parent, 1, attr, false, &object);
 	if (err)
 		return err;
 	ibal__object_publish(object, obj);

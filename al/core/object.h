@@ -73,6 +73,7 @@ struct object {
 	/* a thread's record may have a pin on it, so each check must read the records */
 	bool seen_pinned;
 	bool named, owned, aborted;
+	bool packed;  /* its memory is from the instance's slabs */
 	bool doomed;  /* still new, and a parent is closing or doomed */
 	bool busy;    /* a thread is taking it through its steps */
 	bool awaited; /* by ibal_destroy_wait() */
@@ -123,7 +124,8 @@ static inline struct edge *edge_of(const struct list *link)
 /* With no parents, for an instance; otherwise as ibal_obj_new(). The mutex is held. */
 int ibal__object_make(struct instance *instance, const struct ibal_class *cls,
 		      const ibal_obj_t *parents, unsigned count, const struct ibal_obj_attr *attr,
-		      struct object **made);
+		      bool packed, struct object **made);
+void ibal__object_free(struct object *object);
 /* Stores the handle and opens the gate. The mutex is held. */
 void ibal__object_publish(struct object *object, ibal_obj_t *handle);
 

@@ -59,7 +59,13 @@ COLD void ibal__memo_forget(enum reserved_entry index, struct pin_memo *memo)
 
 	memo->handle = ~handle;
 	if (handle)
-		pin_erase_of(&ibal__pins.entries[index], memo->slot, handle);
+		reserved_unpin(pin_ctx_for(handle), index, memo->slot);
+}
+
+void ibal__reserved_erase_fenced(enum reserved_entry index, const struct slot *slot,
+				 ibal_obj_t handle)
+{
+	ibal__pin_erase_fenced(&ibal__pins.entries[index], slot, handle);
 }
 
 bool ibal__pin_nested_fenced(struct pin_ctx ctx, const struct slot *slot)

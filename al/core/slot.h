@@ -60,7 +60,10 @@ struct slot {
 	void *context;
 	const struct ibal_class *cls;
 	struct instance *_Atomic instance;
-	struct slot *next_free;
+	union {
+		void *part; /* see ibal__obj_set_part() */
+		struct slot *next_free;
+	};
 };
 
 extern struct slot *_Atomic ibal__slot_chunks[SLOT_CHUNKS] __attribute__((visibility("hidden")));

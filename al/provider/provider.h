@@ -239,7 +239,7 @@ struct provider {
 	int (*detach_mcast)(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid);
 
 	/*
-	 * Queues on which the driver takes no lock; a provider has all three of these, or none. An
+	 * Queues on which the driver takes no lock; a provider has all four of these, or none. An
 	 * unlocked CQ is an extended one, and comes with a thread domain, or the call fails and
 	 * leaves nothing behind. The
 	 * layer lets one thread at a time poll the CQ, resize it or destroy a QP of it. A QP that
@@ -251,6 +251,14 @@ struct provider {
 				  struct ibv_cq **cq, struct ibv_td **domain);
 	int (*alloc_parent_domain)(struct ibv_pd *pd, struct ibv_td *domain,
 				   struct ibv_pd **parent);
+	/*
+	 * create_qp, in a parent domain, for a QP that is also an ibv_qp_ex. send_ops has a bit for
+	 * each opcode that will be posted, by either interface. -EOPNOTSUPP unless ibv_wr_start()
+	 * is the faster of them on this device, and leaves the QP's wr_id and wr_flags alone.
+	 */
+	int (*create_building_qp)(struct adapter *adapter, struct ibv_pd *pd,
+				  struct ibv_qp_init_attr *attr, uint64_t send_ops,
+				  struct ibv_qp **qp);
 	int (*dealloc_td)(struct ibv_td *domain);
 };
 

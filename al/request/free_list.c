@@ -36,6 +36,7 @@ int ibal__free_list_grow(struct free_list *list, uint32_t count)
 		return -ENOMEM;
 	record->starts_block = true;
 	while (count--) {
+		record->record.opcode = IBV_WC_RECV;
 		record->index = list->count;
 		list->by_index[list->count++] = record;
 		list_append(&list->free, &record->link);

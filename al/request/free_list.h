@@ -15,7 +15,7 @@
 struct shared_record {
 	struct ibv_wc record;
 	uint64_t addr;	  /* of the first SGE, if the queue is traced */
-	struct list link; /* always on a list: free_list.free, or one of the SRQ's own */
+	struct list link; /* for free_list.free, and the SRQ's own lists */
 	/* The wr_id given to the device, or 0 if the device does not have the buffer. */
 	_Atomic uint64_t wr_id;
 	uint64_t seq;
@@ -37,16 +37,17 @@ static inline struct shared_record *shared_record_at(const struct list *link)
 	return container_of(link, struct shared_record, link);
 }
 
-/*
- * Resets the fields that a successful completion does not overwrite, since they may still have the
- * result of the record's previous request.
- */
+static ALWAYS_INLINE struct shared_record *shared_record_of(struct ibv_wc *record)
+{
+	return container_of(record, struct shared_record, record);
+}
+
+/* Resets what a post does not always write. */
 static ALWAYS_INLINE struct ibv_wc *shared_record_begin(struct shared_record *record)
 {
 	record->key_count = 0;
 	record->addr = 0;
-	record->record.status = IBV_WC_SUCCESS;
-	record->record.vendor_err = record->record.qp_num = 0;
+	record->record.qp_num = 0;
 	return &record->record;
 }
 
@@ -57,7 +58,7 @@ static ALWAYS_INLINE uint64_t shared_record_issue(struct shared_record *record, 
 		(seq << FREE_LIST_INDEX_BITS | record->index) << WR_ID_KIND_BITS | WR_ID_SHARED;
 
 	record->seq = seq;
-	store_relaxed(&record->wr_id, wr_id);
+	store_release(&record->wr_id, wr_id);
 	return wr_id;
 }
 
@@ -68,7 +69,7 @@ static ALWAYS_INLINE struct shared_record *free_list_find(const struct free_list
 	const uint32_t index = (uint32_t)(wr_id >> WR_ID_KIND_BITS) % FREE_LIST_MAX;
 	struct shared_record *record = likely(index < list->count) ? list->by_index[index] : NULL;
 
-	return likely(record && load_relaxed(&record->wr_id) == wr_id) ? record : NULL;
+	return likely(record && load_acquire(&record->wr_id) == wr_id) ? record : NULL;
 }
 
 void ibal__free_list_init(struct free_list *list, uint32_t max_sge);

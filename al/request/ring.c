@@ -3,24 +3,22 @@
 #include <errno.h>
 #include <stdlib.h>
 
-int ibal__ring_init(struct ring *ring, uint32_t depth, bool ordered)
+int ibal__ring_init(struct ring *ring, uint32_t depth, bool ordered, struct slabs *slabs)
 {
 	const size_t count = depth ? round_up_pow2(depth + BATCH) : 1;
 
 	ring->depth = depth;
 	ring->mask = (uint32_t)count - 1;
 	ring->ordered = ordered;
-	ring->records = calloc(count, sizeof(*ring->records) + sizeof(*ring->early));
-	if (!ring->records)
-		return -ENOMEM;
-	ring->early = (bool *)(ring->records + count);
-	return 0;
+	ring->records = ibal__slab_alloc(slabs, 0, count * (sizeof(*ring->records) + sizeof(bool)));
+	return ring->records ? 0 : -ENOMEM;
 }
 
 void ibal__ring_start(struct ring *ring, enum wr_id_kind kind, uint32_t index, uint64_t first)
 {
 	ring->tag = index << WR_ID_KIND_BITS | (uint32_t)kind;
-	ring->first = ring->done = first;
+	ring->done = first;
+	store_relaxed(&ring->lone, first - 1);
 	store_relaxed(&ring->tail, first);
 	store_relaxed(&ring->head, first);
 	store_relaxed(&ring->retired, first);
@@ -28,13 +26,17 @@ void ibal__ring_start(struct ring *ring, enum wr_id_kind kind, uint32_t index, u
 
 void ibal__ring_label(struct ring *ring, uint32_t qp_num)
 {
+	const struct ibv_wc label = { .opcode = ring->tag & WR_ID_RECV ? IBV_WC_RECV : IBV_WC_SEND,
+				      .qp_num = qp_num };
+
 	for (uint64_t i = 0; i <= ring->mask; i++)
-		ring->records[i].qp_num = qp_num;
+		ring->records[i] = label;
+	ring->lone_record = label;
 }
 
 void ibal__ring_free(struct ring *ring)
 {
-	free(ring->records);
+	ibal__slab_free(ring->records);
 	free(ring->notes);
 }
 
@@ -53,9 +55,10 @@ uint64_t ibal__ring_noted(const struct ring *ring, uint64_t seq)
 	return notes && notes[seq & ring->mask].seq == seq + 1 ? notes[seq & ring->mask].addr : 0;
 }
 
+/* The flags follow the records. */
 static bool *early_flag(const struct ring *ring, uint64_t seq)
 {
-	return &ring->early[seq & ring->mask];
+	return (bool *)(ring->records + ring->mask + 1) + (seq & ring->mask);
 }
 
 /* Advances "done" over the requests that finished out of order. */
@@ -104,6 +107,13 @@ int ibal__ring_complete(struct ring *ring, const struct ibv_wc *wc)
 	catch_up(ring);
 	/* If the device skipped a receive, a message has been lost, so fail the queue. */
 	return (int)(succeeded && overtakes && is_receive ? IBV_WC_GENERAL_ERR : wc->status);
+}
+
+void ibal__ring_retract(struct ring *ring, uint64_t seq)
+{
+	if (load_relaxed(&ring->lone) == seq)
+		store_relaxed(&ring->lone, seq - 1);
+	store_relaxed(&ring->tail, seq);
 }
 
 void ibal__ring_flush(struct ring *ring, uint64_t seq)

@@ -8,12 +8,17 @@
  * callback has returned, which releases their MRs. The ring is one BATCH longer than the depth, so
  * a callback can read its completions in place while it posts again.
  *
+ * With many queues, most have one send outstanding at a time, and walking round each one's array
+ * would miss the cache on every post. So a single send that finds the ring empty has its record in
+ * the struct itself. It is the ring's "lone" request, and is the oldest for as long as it is there.
+ *
  * The ring has no lock. One thread at a time may post, while one other at a time does all the rest.
  */
 #ifndef AL_REQUEST_RING_H
 #define AL_REQUEST_RING_H
 
 #include "al/request/record.h"
+#include "complib/slab.h"
 
 #define RING_SEQ_SHIFT 25
 #define RING_WR_ID_STEP (UINT64_C(1) << RING_SEQ_SHIFT)
@@ -31,21 +36,33 @@ struct ring_note {
 struct ring {
 	uint64_t done;
 	_Atomic uint64_t head, retired, tail;
+	_Atomic uint64_t lone; /* the sequence number of the last request to have lone_record */
 	struct ibv_wc *records;
 	uint32_t mask, depth;
-	uint64_t tag;	      /* the low bits of its device wr_ids */
+	uint32_t tag;	      /* the low bits of its device wr_ids */
 	uint32_t early_count; /* requests that have finished while an earlier one has not */
-	bool ordered;	      /* the device finishes requests in the order of their posting */
-
-	bool *early;			 /* for each record */
+	struct ibv_wc lone_record;
+	bool ordered; /* the device finishes requests in the order of their posting */
 	struct ring_note *_Atomic notes; /* for each record, once a post has been traced */
-	uint64_t first;			 /* its first sequence number */
 	_Atomic uint64_t errors;
 };
 
-static ALWAYS_INLINE struct ibv_wc *ring_record(const struct ring *ring, uint64_t seq)
+/* The record of any request but the lone one. */
+static ALWAYS_INLINE struct ibv_wc *ring_place(const struct ring *ring, uint64_t seq)
 {
 	return &ring->records[seq & ring->mask];
+}
+
+/* How many records there are from that one to the end of the array. */
+static ALWAYS_INLINE uint64_t ring_until_wrap(const struct ring *ring, uint64_t seq)
+{
+	return (~seq & ring->mask) + 1;
+}
+
+/* The record of a request that has been posted. */
+static ALWAYS_INLINE struct ibv_wc *ring_record(struct ring *ring, uint64_t seq)
+{
+	return seq == load_relaxed(&ring->lone) ? &ring->lone_record : ring_place(ring, seq);
 }
 
 static ALWAYS_INLINE uint64_t ring_wr_id(const struct ring *ring, uint64_t seq)
@@ -59,10 +76,40 @@ static ALWAYS_INLINE uint64_t ring_room(const struct ring *ring, uint64_t tail)
 	return load_acquire(&ring->head) + ring->depth - tail;
 }
 
+/*
+ * For the poster: the record for a single request, whose number is the tail; or NULL if there is no
+ * room. If the request is then not posted, call ibal__ring_retract().
+ */
+static ALWAYS_INLINE struct ibv_wc *ring_claim(struct ring *ring, uint64_t tail, const bool is_send,
+					       bool *fills)
+{
+	const uint64_t unretired = is_send ? tail - load_acquire(&ring->retired) : 0;
+
+	if (!is_send || unlikely(unretired + 1 >= ring->depth)) {
+		const uint64_t room = ring_room(ring, tail);
+
+		if (unlikely(!room))
+			return NULL;
+		*fills = room == 1;
+	}
+	if (is_send && !unretired) {
+		store_relaxed(&ring->lone, tail);
+		return &ring->lone_record;
+	}
+	assume(ring_place(ring, tail));
+	return ring_place(ring, tail);
+}
+
 /* Whether the device still has some of the requests. */
 static inline bool ring_is_pending(const struct ring *ring)
 {
 	return ring->done != load_acquire(&ring->tail);
+}
+
+/* How many requests have finished, and are yet to be handed to the user. */
+static ALWAYS_INLINE uint64_t ring_finished(const struct ring *ring)
+{
+	return ring->done - load_relaxed(&ring->head);
 }
 
 /* Whether completions have been handed to a callback that has not yet returned. */
@@ -71,8 +118,14 @@ static ALWAYS_INLINE bool ring_is_in_callback(const struct ring *ring)
 	return load_relaxed(&ring->retired) != load_relaxed(&ring->head);
 }
 
+/* Retires every request that has been handed to the user. */
+static ALWAYS_INLINE void ring_retire(struct ring *ring)
+{
+	store_release(&ring->retired, load_relaxed(&ring->head));
+}
+
 /* -ENOMEM. A depth of 0 gives a ring that only counts. */
-int ibal__ring_init(struct ring *ring, uint32_t depth, bool ordered);
+int ibal__ring_init(struct ring *ring, uint32_t depth, bool ordered, struct slabs *slabs);
 /*
  * Call before the first post. Sequence numbers continue from those of the last queue that had this
  * index, so that its stale completions match nothing.
@@ -87,6 +140,8 @@ void ibal__ring_note(struct ring *ring, uint64_t seq, uint64_t addr);
 /* For a request that has finished and has not retired; 0 if none was noted. */
 uint64_t ibal__ring_noted(const struct ring *ring, uint64_t seq);
 
+/* Takes back the requests from seq onwards. The caller excludes both the poster and the rest. */
+void ibal__ring_retract(struct ring *ring, uint64_t seq);
 /* Finishes as flushed every unfinished request from seq onwards. The device must not have them. */
 void ibal__ring_flush(struct ring *ring, uint64_t seq);
 /* Changes the successes that have not been handed to the user into flush errors. */
@@ -106,6 +161,18 @@ static ALWAYS_INLINE uint64_t ring_distance(uint64_t wr_id, uint64_t from)
 }
 
 /*
+ * Whether a success with this wr_id would finish the oldest unfinished request and no other. Moving
+ * "done" then records it.
+ */
+static ALWAYS_INLINE bool ring_is_next(const struct ring *ring, uint64_t wr_id)
+{
+	const uint64_t tail = load_acquire(&ring->tail);
+
+	return likely(wr_id == ring_wr_id(ring, ring->done)) && likely(ring->done != tail) &&
+	       likely(!ring->early_count);
+}
+
+/*
  * The fast path: records completions from wc onwards for as long as they are successes of this
  * ring, in order. Returns the first one that it did not record, which is for ibal__ring_complete()
  * or for another ring; or end.
@@ -116,21 +183,21 @@ static ALWAYS_INLINE const struct ibv_wc *ring_complete_run(struct ring *ring,
 							    const bool is_receive)
 {
 	const uint64_t tail = load_acquire(&ring->tail);
-	uint64_t done = ring->done, wr_id = ring_wr_id(ring, done);
+	uint64_t done = ring->done, wr_id = wc->wr_id;
 
-	if (unlikely(wc->status != IBV_WC_SUCCESS) || unlikely(done == tail) ||
-	    unlikely(ring->early_count))
+	if (unlikely(wc->status | ring->early_count) || unlikely(done == tail))
 		return wc;
-	if (unlikely(wc->wr_id != wr_id)) {
-		/* A send's success implies that the unsignaled sends before it succeeded too. */
-		if (is_receive || ring_distance(wc->wr_id, wr_id) >= tail - done || !ring->ordered)
+	if (unlikely(wr_id != ring_wr_id(ring, done))) {
+		const uint64_t ahead = ring_distance(wr_id, ring_wr_id(ring, done));
+
+		/* A send's success implies that the sends before it succeeded too. */
+		if (is_receive || ahead >= tail - done || !ring->ordered)
 			return wc;
-		done += ring_distance(wc->wr_id, wr_id);
-		wr_id = wc->wr_id;
+		done += ahead;
 	}
 	do {
 		if (is_receive)
-			record_receive(ring_record(ring, done), wc);
+			record_receive(ring_place(ring, done), wc);
 		done++;
 		wr_id += RING_WR_ID_STEP;
 	} while (++wc != end && wc->wr_id == wr_id && likely(wc->status == IBV_WC_SUCCESS) &&
@@ -145,10 +212,12 @@ static ALWAYS_INLINE void ring_skip_silent(struct ring *ring)
 	const uint64_t done = ring->done;
 	uint64_t seq = load_relaxed(&ring->head);
 
-	while (seq != done) {
-		const struct ibv_wc *const from = ring_record(ring, seq);
+	if (seq == done || ring_record(ring, seq)->status != RECORD_SILENT)
+		return;
+	for (seq++; seq != done;) {
+		const struct ibv_wc *const from = ring_place(ring, seq);
 		const struct ibv_wc *const end =
-			from + min_size(done - seq, ring->mask + 1 - (seq & ring->mask));
+			from + min_size(done - seq, ring_until_wrap(ring, seq));
 		const struct ibv_wc *record = from;
 
 		while (record->status == RECORD_SILENT && ++record != end)
@@ -161,21 +230,32 @@ static ALWAYS_INLINE void ring_skip_silent(struct ring *ring)
 }
 
 /*
- * Returns the next completions in place, at most "room" and at most a BATCH. They stay valid until
- * the head moves again. At least one must be ready, and none may be silent.
+ * These two return the next completions in place, where they stay valid until they retire. At least
+ * one must be ready, and none may be silent.
  */
+static ALWAYS_INLINE const struct ibv_wc *ring_take_one(struct ring *ring)
+{
+	const uint64_t head = load_relaxed(&ring->head);
+	const struct ibv_wc *record = ring_record(ring, head);
+
+	store_release(&ring->head, head + 1);
+	return record;
+}
+
+/* At most "room", and at most a BATCH. */
 static ALWAYS_INLINE const struct ibv_wc *ring_take_in_place(struct ring *ring, int room,
 							     int *count)
 {
-	const uint64_t head = load_relaxed(&ring->head), index = head & ring->mask;
-	uint64_t taken = ring->done - head;
+	const uint64_t head = load_relaxed(&ring->head);
+	const uint64_t taken = min_size(min_size(ring->done - head, min_u32((uint32_t)room, BATCH)),
+					ring_until_wrap(ring, head));
+	struct ibv_wc *first = ring_place(ring, head);
 
-	if (unlikely(taken > 1))
-		taken = min_size(min_size(taken, min_u32((uint32_t)room, BATCH)),
-				 ring->mask + 1 - index);
+	if (head == load_relaxed(&ring->lone))
+		*first = ring->lone_record;
 	store_release(&ring->head, head + taken);
 	*count = (int)taken;
-	return &ring->records[index];
+	return first;
 }
 
 /*
@@ -184,20 +264,19 @@ static ALWAYS_INLINE const struct ibv_wc *ring_take_in_place(struct ring *ring, 
  */
 static ALWAYS_INLINE int ring_take(struct ring *ring, struct ibv_wc *wc, uint64_t *addrs, int room)
 {
-	const struct ibv_wc *const records = ring->records;
-	const uint64_t mask = ring->mask, end = ring->done;
+	const uint64_t end = ring->done;
 	uint64_t seq = load_relaxed(&ring->head);
+	const struct ibv_wc *record = ring_record(ring, seq);
 	int count = 0;
 
 	do {
-		const uint64_t index = seq++ & mask;
-
-		if (unlikely(records[index].status == RECORD_SILENT))
-			continue;
-		if (addrs)
-			addrs[count] = ibal__ring_noted(ring, seq - 1);
-		wc[count++] = records[index];
-	} while (seq != end && count != room);
+		if (likely(record->status != RECORD_SILENT)) {
+			if (addrs)
+				addrs[count] = ibal__ring_noted(ring, seq);
+			wc[count++] = *record;
+		}
+		record = ring_place(ring, ++seq);
+	} while (count != room && seq != end);
 	/* Only after this store may a post overwrite the records. */
 	store_release(&ring->head, seq);
 	return count;

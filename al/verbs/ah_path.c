@@ -83,7 +83,7 @@ static int aim_at_sender(struct qp *qp, const struct ibv_wc *wc, const void *grh
 	int err;
 
 	if (wc->status != IBV_WC_SUCCESS || wc->opcode != IBV_WC_RECV ||
-	    wc->qp_num != qp->sq.poster.qp_num)
+	    wc->qp_num != qp->sq->poster.cold->qp_num)
 		return ibal_set_error(
 			-EINVAL,
 			"cannot create the AH: the completion is not a successful receive of %s",

@@ -57,12 +57,7 @@ static COLD void wait_in_line(struct biased_lock *lock)
 lock_guard ibal__biased_lock_slow(struct biased_lock *lock, bool seeks_bias)
 {
 	const uintptr_t thread = this_thread();
-	lock_guard guard = biased_lock_try(lock, thread);
 
-	assume(lock);
-	/* For biased_lock_again(): its previous acquisition may have earned the bias. */
-	if (guard)
-		return guard;
 	if (unlikely(load_relaxed(&lock->turnstile.held)) ||
 	    unlikely(!lock_try(&lock->plain.inside)))
 		wait_in_line(lock);
@@ -77,6 +72,11 @@ lock_guard ibal__biased_lock_slow(struct biased_lock *lock, bool seeks_bias)
 			grant_bias(lock, thread);
 	}
 	return &lock->plain;
+}
+
+lock_guard ibal__biased_lock_anew(struct biased_lock *lock)
+{
+	return biased_lock(lock);
 }
 
 lock_guard ibal__biased_lock_briefly(struct biased_lock *lock)

@@ -51,7 +51,10 @@ static ALWAYS_INLINE uintptr_t this_thread(void)
 
 /* object is the state of the lock's object. With eager, the first user gets the bias at once. */
 void ibal__biased_lock_init(struct biased_lock *lock, const void *object, bool eager);
+/* For a thread that has found that it lacks the bias. */
 lock_guard ibal__biased_lock_slow(struct biased_lock *lock, bool seeks_bias);
+/* biased_lock(), not inlined. */
+lock_guard ibal__biased_lock_anew(struct biased_lock *lock);
 /*
  * For the control path. It uses the bias if the thread has it, but does not count towards getting
  * it.
@@ -96,12 +99,16 @@ static ALWAYS_INLINE lock_guard biased_lock(struct biased_lock *lock)
 	return biased_lock_as(lock, true);
 }
 
-/* The same, but faster, for a thread that has just unlocked with this value. */
-static ALWAYS_INLINE lock_guard biased_lock_again(struct biased_lock *lock, lock_guard guard)
+/*
+ * The same, but faster, for a thread that has just unlocked with this value. "by_bias" says that
+ * the value is known not to be the plain lock's.
+ */
+static ALWAYS_INLINE lock_guard biased_lock_again(struct biased_lock *lock, lock_guard guard,
+						  const bool by_bias)
 {
-	if (likely(load_relaxed(&guard->granted)) && likely(bias_enter(guard)))
+	if ((by_bias || likely(load_relaxed(&guard->granted))) && likely(bias_enter(guard)))
 		return guard;
-	return ibal__biased_lock_slow(lock, true);
+	return ibal__biased_lock_anew(lock);
 }
 
 static ALWAYS_INLINE void biased_unlock(lock_guard guard)

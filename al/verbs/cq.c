@@ -1,19 +1,17 @@
 /*
  * The path of a completion from the device to the user.
  *
- * Any thread may reap: it polls the device, under the CQ's lock, and stores each completion in the
- * record of its work request. A queue that has completions joins the ready list. One thread at a
- * time delivers: it pins the object of the first ready queue, takes a batch of completions, drops
- * the lock and calls the handler. So posting, reaping and the teardown of other QPs can continue
- * during a handler. With IBAL_CQ_POLL there is no delivery, and ibal_cq_poll() copies the
- * completions out under the lock.
+ * Any thread may reap, under the CQ's lock: see reap.h. One thread at a time delivers: it pins the
+ * object of the first ready queue, takes a batch of completions, drops the lock and calls the
+ * handler. So posting, reaping and the teardown of other QPs can continue during a handler. With
+ * IBAL_CQ_POLL there is no delivery, and ibal_cq_poll() copies the completions out under the lock.
  */
 #include "al/verbs/cq.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "al/verbs/shared_queue.h"
+#include "al/verbs/reap.h"
 #include "al/verbs/shortcut.h"
 #include "complib/usdt.h"
 
@@ -57,244 +55,11 @@ static void wake(struct cq *cq)
 		ibal_task_defer(&cq->task);
 }
 
-/* ---- Under the lock: updating waiters and the ready list after a queue has changed ---- */
-
-static bool needs_reaping(const struct queue *queue)
-{
-	const struct ring *ring = &queue->ring;
-
-	return queue->waiters.top && queue->cq->mode != IBAL_CQ_DISPATCH &&
-	       load_relaxed(&ring->retired) == ring->done && ring_is_pending(ring) &&
-	       ring_record(ring, ring->done)->status == RECORD_SILENT;
-}
-
-static NOINLINE void serve_waiters(struct queue *queue)
-{
-	waiters_wake(&queue->waiters, load_relaxed(&queue->ring.retired));
-	if (queue->poster.selective && queue->waiters.top &&
-	    (needs_reaping(queue) || queue_needs_probe(queue)))
-		queue->ops->stalled(queue);
-}
-
-/* Retires every request that has been handed to the user. */
-static ALWAYS_INLINE void retire(struct queue *queue)
-{
-	store_release(&queue->ring.retired, load_relaxed(&queue->ring.head));
-	if (unlikely(queue->waiters.top))
-		serve_waiters(queue);
-}
-
-static ALWAYS_INLINE bool has_results(const struct queue *queue)
-{
-	return load_relaxed(&queue->ring.head) != queue->ring.done;
-}
-
-static ALWAYS_INLINE void list_if_ready(struct cq *cq, struct queue *queue)
-{
-	if (!has_results(queue) || list_linked(&queue->ready))
-		return;
-	if (likely(!queue->paused))
-		list_append(&cq->ready, &queue->ready);
-	else
-		queue->ops->ready_while_paused(queue);
-}
-
-/* Successful unsignaled sends need no callback, so they retire as soon as they reach the head. */
-static ALWAYS_INLINE void retire_silent(struct queue *queue)
-{
-	ring_skip_silent(&queue->ring);
-	retire(queue);
-}
-
-/* Call after some of the queue's requests have finished. */
-static NOINLINE void advance(struct cq *cq, struct queue *queue)
-{
-	if (queue->poster.selective && !ring_is_in_callback(&queue->ring))
-		retire_silent(queue);
-	list_if_ready(cq, queue);
-}
-
-static NOINLINE void finish_any_batch(struct queue *queue)
-{
-	if (!queue->poster.selective) {
-		if (queue->member.shared)
-			ibal__shared_retire(queue);
-		retire(queue);
-		return;
-	}
-	retire_silent(queue);
-	/* It may have been on the ready list only for unsignaled sends. */
-	if (list_linked(&queue->ready) && !has_results(queue))
-		list_remove(&queue->ready);
-}
-
-/* Call after completions have been handed to the user and their callback, if any, has returned. */
-static ALWAYS_INLINE void finish_batch(struct queue *queue)
-{
-	if (likely(queue->simple))
-		retire(queue);
-	else
-		finish_any_batch(queue);
-}
-
-static void set_paused(struct queue *queue, bool paused)
-{
-	queue->paused = paused;
-	queue->simple = !paused && !queue->poster.selective && !queue->member.shared;
-	if (paused)
-		list_remove(&queue->ready);
-}
-
 /* Wakes the CQ's consumer if any queue is ready. */
 static void kick(struct cq *cq)
 {
 	if (!list_empty(&cq->ready) && (cq->mode != IBAL_CQ_POLL || cq->notice != NOTICE_NONE))
 		wake(cq);
-}
-
-/* ---- Under the lock: reaping ---- */
-
-/* Completions have been lost, so no QP of the CQ can go on. */
-static COLD void fail_all(struct cq *cq)
-{
-	for (uint32_t i = 1; i < cq->index_count; i++) {
-		if (cq->queues[i])
-			cq->queues[i]->ops->failed(cq->queues[i], IBV_WC_GENERAL_ERR);
-	}
-}
-
-static ALWAYS_INLINE struct queue *queue_by_index(const struct cq *cq, uint64_t wr_id)
-{
-	return cq->queues[wr_id >> WR_ID_KIND_BITS & cq->index_mask];
-}
-
-/* Only the completion's QP number says which QP has consumed an SRQ's buffer. */
-static ALWAYS_INLINE struct queue *queue_by_qp_num(const struct cq *cq, uint32_t qp_num)
-{
-	struct hash_node *node = hash_find(&cq->by_qp_num, qp_num);
-
-	return node ? container_of(node, struct queue, by_qp_num) : NULL;
-}
-
-/*
- * Completes the send before the probe. If the probe succeeded, so did that send. If it failed, the
- * send's outcome is unknown, so it is flushed.
- */
-static NOINLINE int complete_probe(struct queue *queue, const struct ibv_wc *wc)
-{
-	const struct ibv_wc proxy = {
-		.wr_id = wc->wr_id - WR_ID_PROBE,
-		.status = wc->status == IBV_WC_SUCCESS ? IBV_WC_SUCCESS : IBV_WC_WR_FLUSH_ERR,
-	};
-
-	return ibal__ring_complete(&queue->ring, &proxy) == RING_STALE ? RING_STALE
-								       : (int)wc->status;
-}
-
-/* The slow path: records any one completion that is not part of a run. */
-static NOINLINE void record_one(struct cq *cq, const struct ibv_wc *wc)
-{
-	const enum wr_id_kind kind = wc->wr_id & WR_ID_KIND_MASK;
-	struct queue *queue = kind == WR_ID_SHARED ? queue_by_qp_num(cq, wc->qp_num)
-						   : queue_by_index(cq, wc->wr_id);
-	int outcome = RING_STALE;
-
-	if (likely(queue) && kind == WR_ID_SHARED)
-		outcome = ibal__shared_complete(queue, wc);
-	else if (queue)
-		outcome = kind == WR_ID_PROBE ? complete_probe(queue, wc)
-					      : ibal__ring_complete(&queue->ring, wc);
-	if (unlikely(outcome == RING_STALE)) {
-		counter_add(&cq->stale_entries, 1);
-		return;
-	}
-	if (unlikely(outcome != IBV_WC_SUCCESS)) {
-		cq->urgent = true;
-		queue->ops->failed(queue, (enum ibv_wc_status)outcome);
-	}
-	advance(cq, queue);
-}
-
-/*
- * Records the run of in-order successes that begins at *next, and returns its queue; or NULL if
- * there is no such run.
- */
-static ALWAYS_INLINE struct queue *record_run(struct cq *cq, const struct ibv_wc **next,
-					      const struct ibv_wc *end)
-{
-	const struct ibv_wc *const wc = *next;
-	struct queue *queue = queue_by_index(cq, wc->wr_id);
-
-	if (unlikely(!queue))
-		return NULL;
-	*next = unlikely(wc->wr_id & WR_ID_RECV) ? ring_complete_run(&queue->ring, wc, end, true)
-						 : ring_complete_run(&queue->ring, wc, end, false);
-	return likely(*next != wc) ? queue : NULL;
-}
-
-/* advance(), after a run. */
-static ALWAYS_INLINE void end_run(struct cq *cq, struct queue *queue)
-{
-	if (unlikely(!queue->simple))
-		advance(cq, queue);
-	else if (likely(!list_linked(&queue->ready)))
-		list_append(&cq->ready, &queue->ready);
-}
-
-static NOINLINE void record_all(struct cq *cq, const struct ibv_wc *wc, const struct ibv_wc *end)
-{
-	while (wc != end) {
-		struct queue *queue = record_run(cq, &wc, end);
-
-		if (likely(queue))
-			end_run(cq, queue);
-		else
-			record_one(cq, wc++);
-	}
-}
-
-/*
- * A failed poll loses its batch. If it fails twice in a row, report an empty CQ, so that the caller
- * stops.
- */
-static COLD int fail_poll(struct cq *cq)
-{
-	const bool again = cq->failed_at == load_relaxed(&cq->entries) + 1;
-
-	cq->failed_at = load_relaxed(&cq->entries) + 1;
-	fail_all(cq);
-	return again ? 0 : REAP_BATCH;
-}
-
-/*
- * Polls the device once, and returns the number of completions. Most polls yield a single run for
- * one plain queue. A caller that found the ready list empty can pass "lone", to get such a queue
- * directly and bypass that list.
- */
-static ALWAYS_INLINE int reap_lone(struct cq *cq, struct queue **lone)
-{
-	struct ibv_wc wc[REAP_BATCH];
-	const int count = poll_native(cq->method, cq->native, wc);
-	const struct ibv_wc *next = wc;
-	struct queue *queue;
-
-	if (count <= 0)
-		return unlikely(count) ? fail_poll(cq) : 0;
-	counter_add(&cq->entries, (unsigned)count);
-	queue = lone ? record_run(cq, &next, wc + count) : NULL;
-	if (likely(next == wc + count) && queue_is_plain(queue)) {
-		*lone = queue;
-		return count;
-	}
-	if (queue)
-		end_run(cq, queue);
-	record_all(cq, next, wc + count);
-	return count;
-}
-
-static NOINLINE int reap(struct cq *cq)
-{
-	return reap_lone(cq, NULL);
 }
 
 /* ---- Arming ---- */
@@ -338,7 +103,7 @@ void ibal__cq_reap_without_waiting(struct cq *cq)
 	for (uint32_t left = load_relaxed(&cq->most_polls); more && left; left--) {
 		lock_guard guard = lock_briefly(cq);
 
-		more = reap(cq) != 0;
+		more = ibal__reap(cq) != 0;
 		if (more)
 			kick(cq);
 		biased_unlock(guard);
@@ -430,7 +195,7 @@ static int add_indexes(struct cq *cq)
 
 int ibal__cq_attach(struct queue *queue, enum wr_id_kind kind)
 {
-	struct cq *cq = queue->cq;
+	struct cq *cq = cold(queue)->cq;
 	lock_guard guard = lock_briefly(cq);
 	const int err = cq->first_free ? 0 : add_indexes(cq);
 
@@ -440,6 +205,7 @@ int ibal__cq_attach(struct queue *queue, enum wr_id_kind kind)
 		cq->first_free = cq->indexes[index].next_free;
 		cq->queues[index] = queue;
 		ibal__ring_start(&queue->ring, kind, index, cq->indexes[index].next_seq);
+		cold(queue)->first = queue->ring.done;
 		set_paused(queue, false);
 	}
 	biased_unlock(guard);
@@ -451,9 +217,9 @@ int ibal__cq_attach(struct queue *queue, enum wr_id_kind kind)
 
 void ibal__cq_map(struct queue *queue)
 {
-	struct cq *cq = queue->cq;
+	struct cq *cq = cold(queue)->cq;
 	lock_guard guard = lock_briefly(cq);
-	struct queue *earlier = queue_by_qp_num(cq, queue->poster.qp_num);
+	struct queue *earlier = queue_by_qp_num(cq, queue->poster.cold->qp_num);
 
 	if (earlier) {
 		/*
@@ -462,25 +228,25 @@ void ibal__cq_map(struct queue *queue)
 		biased_unlock(guard);
 		ibal__cq_reap(cq);
 		guard = lock_briefly(cq);
-		earlier = queue_by_qp_num(cq, queue->poster.qp_num);
+		earlier = queue_by_qp_num(cq, queue->poster.cold->qp_num);
 	}
 	if (earlier)
-		ibal__hash_remove(&cq->by_qp_num, &earlier->by_qp_num);
-	ibal__hash_add(&cq->by_qp_num, &queue->by_qp_num, queue->poster.qp_num);
+		ibal__hash_remove(&cq->by_qp_num, &earlier->member->by_qp_num);
+	ibal__hash_add(&cq->by_qp_num, &queue->member->by_qp_num, queue->poster.cold->qp_num);
 	biased_unlock(guard);
 }
 
 /* Under the event lock. */
 static void unannounce(struct cq *cq, struct queue *queue)
 {
-	list_remove(&queue->with_events);
+	list_remove(&cold(queue)->with_events);
 	if (list_empty(&cq->with_events))
 		cq->deferred &= (uint8_t)~DEFERRED_EVENTS;
 }
 
 void ibal__cq_detach(struct queue *queue)
 {
-	struct cq *cq = queue->cq;
+	struct cq *cq = cold(queue)->cq;
 	const uint32_t index = (uint32_t)queue->ring.tag >> WR_ID_KIND_BITS;
 	lock_guard guard = lock_briefly(cq);
 
@@ -489,8 +255,8 @@ void ibal__cq_detach(struct queue *queue)
 		cq->indexes[index] = (struct cq_index){ queue->ring.done, cq->first_free };
 		cq->first_free = index;
 	}
-	if (queue->member.shared)
-		ibal__hash_remove(&cq->by_qp_num, &queue->by_qp_num);
+	if (queue->shared)
+		ibal__hash_remove(&cq->by_qp_num, &queue->member->by_qp_num);
 	biased_unlock(guard);
 	lock_acquire(&cq->event_lock);
 	unannounce(cq, queue);
@@ -499,11 +265,11 @@ void ibal__cq_detach(struct queue *queue)
 
 void ibal__cq_announce(struct queue *queue)
 {
-	struct cq *cq = queue->cq;
+	struct cq *cq = cold(queue)->cq;
 
 	lock_acquire(&cq->event_lock);
-	if (!list_linked(&queue->with_events))
-		list_append(&cq->with_events, &queue->with_events);
+	if (!list_linked(&cold(queue)->with_events))
+		list_append(&cq->with_events, &cold(queue)->with_events);
 	cq->deferred |= DEFERRED_EVENTS;
 	lock_release(&cq->event_lock);
 	wake(cq);
@@ -512,7 +278,7 @@ void ibal__cq_announce(struct queue *queue)
 /* Ends a change that may have made completions ready without any event from the device. */
 static void show_and_unlock(struct queue *queue, lock_guard guard)
 {
-	struct cq *cq = queue->cq;
+	struct cq *cq = cold(queue)->cq;
 
 	advance(cq, queue);
 	if (list_linked(&queue->ready)) {
@@ -524,7 +290,7 @@ static void show_and_unlock(struct queue *queue, lock_guard guard)
 
 void ibal__cq_pause(struct queue *queue, bool paused)
 {
-	lock_guard guard = lock_briefly(queue->cq);
+	lock_guard guard = lock_briefly(cold(queue)->cq);
 
 	set_paused(queue, paused);
 	show_and_unlock(queue, guard);
@@ -532,7 +298,7 @@ void ibal__cq_pause(struct queue *queue, bool paused)
 
 void ibal__cq_flush(struct queue *queue, uint64_t seq)
 {
-	lock_guard guard = lock_briefly(queue->cq);
+	lock_guard guard = lock_briefly(cold(queue)->cq);
 
 	ibal__ring_flush(&queue->ring, seq);
 	show_and_unlock(queue, guard);
@@ -540,18 +306,19 @@ void ibal__cq_flush(struct queue *queue, uint64_t seq)
 
 void ibal__cq_flush_all(struct queue *queue)
 {
-	lock_guard guard = lock_briefly(queue->cq);
+	lock_guard guard = lock_briefly(cold(queue)->cq);
 
-	queue->member.sealed = true;
+	if (queue->shared)
+		queue->member->sealed = true;
 	ibal__ring_flush(&queue->ring, 0);
 	show_and_unlock(queue, guard);
 }
 
 void ibal__cq_void(struct queue *queue)
 {
-	lock_guard guard = lock_briefly(queue->cq);
+	lock_guard guard = lock_briefly(cold(queue)->cq);
 
-	if (queue->member.shared)
+	if (queue->shared)
 		ibal__shared_void(queue);
 	else
 		ibal__ring_void(&queue->ring);
@@ -560,11 +327,11 @@ void ibal__cq_void(struct queue *queue)
 
 void ibal__cq_retract(struct queue *queue, uint64_t seq)
 {
-	lock_guard guard = lock_briefly(queue->cq);
+	lock_guard guard = lock_briefly(cold(queue)->cq);
 
-	store_relaxed(&queue->ring.tail, seq);
+	ibal__ring_retract(&queue->ring, seq);
 	/* An MR may be waiting for one of those requests, so make every waiter recheck. */
-	waiters_wake(&queue->waiters, UINT64_MAX);
+	ibal__waiters_wake(&queue->waiters, UINT64_MAX);
 	biased_unlock(guard);
 }
 
@@ -578,16 +345,16 @@ static bool await(struct queue *queue, struct waiter *waiter, uint64_t seq)
 	if (load_relaxed(&queue->ring.retired) >= seq)
 		return false;
 	ibal__heap_add(&queue->waiters, &waiter->node, seq);
-	if (seq > load_relaxed(&queue->awaited))
-		store_relaxed(&queue->awaited, seq);
-	serve_waiters(queue);
+	if (seq > load_relaxed(&cold(queue)->awaited))
+		store_relaxed(&cold(queue)->awaited, seq);
+	ibal__queue_serve_waiters(queue);
 	return true;
 }
 
 bool ibal__cq_await_all(struct queue *queue)
 {
-	lock_guard guard = lock_briefly(queue->cq);
-	const bool waits = await(queue, &queue->returned, load_acquire(&queue->ring.tail));
+	lock_guard guard = lock_briefly(cold(queue)->cq);
+	const bool waits = await(queue, &cold(queue)->returned, load_acquire(&queue->ring.tail));
 
 	biased_unlock(guard);
 	return waits;
@@ -595,28 +362,28 @@ bool ibal__cq_await_all(struct queue *queue)
 
 bool ibal__cq_await_room(struct queue *queue, uint64_t head)
 {
-	lock_guard guard = lock_briefly(queue->cq);
-	const struct heap_node *queued = &queue->room.node;
+	lock_guard guard = lock_briefly(cold(queue)->cq);
+	const struct heap_node *queued = &cold(queue)->room.node;
 	const bool waits = load_acquire(&queue->ring.head) < head;
 
 	/*
 	 * One event serves all the refused posts, and is raised when the first of them would fit.
 	 */
 	if (waits && (!heap_has(&queue->waiters, queued) || head < queued->key))
-		await(queue, &queue->room, head);
+		await(queue, &cold(queue)->room, head);
 	biased_unlock(guard);
 	return waits;
 }
 
 bool ibal__cq_await_key(struct key_use *use, struct waiter *waiter)
 {
-	struct queue *queue = container_of(use->cache, struct queue, poster.keys);
+	struct queue *queue = container_of(use->cache, struct queue_cold, poster.keys)->queue;
 	lock_guard guard;
 	bool waits;
 
 	if (load_acquire(&use->last) <= load_acquire(&queue->ring.retired))
 		return false;
-	guard = lock_briefly(queue->cq);
+	guard = lock_briefly(cold(queue)->cq);
 	waits = await(queue, waiter, key_use_last_posted(use, load_acquire(&queue->ring.tail)));
 	biased_unlock(guard);
 	return waits;
@@ -624,8 +391,8 @@ bool ibal__cq_await_key(struct key_use *use, struct waiter *waiter)
 
 bool ibal__cq_await(struct queue *queue, struct waiter *waiter, uint64_t seq)
 {
-	lock_guard guard = lock_briefly(queue->cq);
-	const bool waits = !queue->closed && await(queue, waiter, seq);
+	lock_guard guard = lock_briefly(cold(queue)->cq);
+	const bool waits = !cold(queue)->closed && await(queue, waiter, seq);
 
 	biased_unlock(guard);
 	return waits;
@@ -633,16 +400,16 @@ bool ibal__cq_await(struct queue *queue, struct waiter *waiter, uint64_t seq)
 
 void ibal__cq_close_queue(struct queue *queue)
 {
-	lock_guard guard = lock_briefly(queue->cq);
+	lock_guard guard = lock_briefly(cold(queue)->cq);
 
-	queue->closed = true;
-	waiters_wake(&queue->waiters, UINT64_MAX);
+	cold(queue)->closed = true;
+	ibal__waiters_wake(&queue->waiters, UINT64_MAX);
 	biased_unlock(guard);
 }
 
 bool ibal__cq_is_pending(struct queue *queue)
 {
-	lock_guard guard = lock_briefly(queue->cq);
+	lock_guard guard = lock_briefly(cold(queue)->cq);
 	const bool pending = ring_is_pending(&queue->ring);
 
 	biased_unlock(guard);
@@ -651,8 +418,8 @@ bool ibal__cq_is_pending(struct queue *queue)
 
 bool ibal__cq_needs_reaping(struct queue *queue)
 {
-	lock_guard guard = lock_briefly(queue->cq);
-	const bool needs = needs_reaping(queue);
+	lock_guard guard = lock_briefly(cold(queue)->cq);
+	const bool needs = queue_needs_reaping(queue);
 
 	biased_unlock(guard);
 	return needs;
@@ -667,10 +434,11 @@ static ALWAYS_INLINE struct queue *first_ready(const struct cq *cq)
 
 static ALWAYS_INLINE struct queue *pop_ready(struct cq *cq)
 {
-	struct queue *queue = first_ready(cq);
+	struct list *first = cq->ready.next;
 
-	list_remove(&queue->ready);
-	return queue;
+	list_drop_front(&cq->ready, first);
+	list_init(first);
+	return container_of(first, struct queue, ready);
 }
 
 /*
@@ -686,8 +454,8 @@ static ALWAYS_INLINE void list_the_rest(struct cq *cq, struct queue *queue)
 /* Copies out up to room results. addrs may be NULL. */
 static ALWAYS_INLINE int take(struct queue *queue, struct ibv_wc *wc, uint64_t *addrs, int room)
 {
-	if (queue->member.shared)
-		return ibal__shared_take(queue, wc, addrs, room);
+	if (queue->shared)
+		return shared_take(queue, wc, addrs, room);
 	return ring_take(&queue->ring, wc, addrs, room);
 }
 
@@ -711,12 +479,22 @@ static ALWAYS_INLINE void trace_batch(const struct queue *queue, const struct ba
 				      int count)
 {
 	if (unlikely(batch->traced))
-		ibal__trace_completions(queue->poster.keys.object, batch->wc, batch->addrs, count);
+		ibal__trace_completions(queue->poster.cold->keys.object, batch->wc, batch->addrs,
+					count);
+}
+
+/* Call after take(), once the callback, if any, has returned. */
+static ALWAYS_INLINE void finish_batch(struct queue *queue)
+{
+	if (queue->shared)
+		shared_retire(queue);
+	queue->fussy |= queue->poster.selective && has_results(queue);
+	retire(queue);
 }
 
 static void end_reclaim(struct queue *const *queue)
 {
-	lock_guard guard = lock_briefly((*queue)->cq);
+	lock_guard guard = lock_briefly(cold(*queue)->cq);
 
 	finish_batch(*queue);
 	biased_unlock(guard);
@@ -726,7 +504,7 @@ void ibal__cq_reclaim(struct queue *queue, ibal_reclaim_fn *on_reclaim, void *co
 {
 	for (;;) {
 		struct batch batch;
-		lock_guard guard = lock_briefly(queue->cq);
+		lock_guard guard = lock_briefly(cold(queue)->cq);
 		const int count = has_results(queue) ? take_batch(queue, &batch, BATCH) : 0;
 
 		biased_unlock(guard);
@@ -748,8 +526,8 @@ void ibal__cq_reclaim(struct queue *queue, ibal_reclaim_fn *on_reclaim, void *co
 static ALWAYS_INLINE void end_delivery(struct cq *cq, lock_guard guard, bool more)
 {
 	cq->delivering = false;
-	if (unlikely(cq->missed)) {
-		cq->missed = false;
+	if (unlikely(load_relaxed(&cq->deferred) & DEFERRED_TASK)) {
+		cq->deferred &= (uint8_t)~DEFERRED_TASK;
 		ibal_task_defer(&cq->task);
 	}
 	biased_unlock(guard);
@@ -757,40 +535,58 @@ static ALWAYS_INLINE void end_delivery(struct cq *cq, lock_guard guard, bool mor
 		wake(cq);
 }
 
+/* What the thread that delivers has got. Each implies those above it. */
+enum footing {
+	CQ_PINNED,
+	CQ_IN_ENTRY, /* the pin is in ENTRY_FOR_PROCESS, so QPs are pinned by reserved_pin_nested()
+		      */
+	LOCK_BIASED, /* it has taken the lock by its bias */
+};
+
 /* What must be cleaned up if a callback throws. Clear cq once the callback has returned. */
 struct callback {
 	struct cq *cq;
 	struct queue *queue; /* pinned, and its completions are with the callback; may be NULL */
-	bool nested;	     /* the pin is reserved_pin_nested()'s */
+	enum footing footing;
 };
 
-static ALWAYS_INLINE void unpin_queue(struct pin_record *record, const struct queue *queue,
-				      bool nested)
+/* Until its object is pinned, only the CQ's lock keeps a queue from being freed. */
+static ALWAYS_INLINE bool pin_queue(struct pin_record *record, const struct queue *queue,
+				    enum footing footing)
 {
 	const struct pin_ctx ctx = { record, queue->handle };
 
-	if (nested)
-		reserved_unpin(ctx, ENTRY_FOR_CALLBACK, queue->slot);
-	else
-		ctx_unpin(ctx);
+	return likely(footing == CQ_PINNED ? ctx_pin_live(ctx)
+					   : reserved_pin_nested(ctx, queue->slot));
 }
 
-static COLD void recover_from_throw(struct cq *cq, struct queue *queue, bool nested)
+static ALWAYS_INLINE void unpin_queue(struct pin_record *record, const struct queue *queue,
+				      enum footing footing)
+{
+	const struct pin_ctx ctx = { record, queue->handle };
+
+	if (footing == CQ_PINNED)
+		ctx_unpin(ctx);
+	else
+		reserved_unpin(ctx, ENTRY_FOR_CALLBACK, queue->slot);
+}
+
+static COLD void recover_from_throw(struct cq *cq, struct queue *queue, enum footing footing)
 {
 	lock_guard guard = lock_briefly(cq);
 
 	if (queue) {
 		finish_batch(queue);
-		unpin_queue(own_record(), queue, nested);
+		unpin_queue(own_record(), queue, footing);
 	}
-	cq->missed = true;
+	cq->deferred |= DEFERRED_TASK;
 	end_delivery(cq, guard, true);
 }
 
 static ALWAYS_INLINE void end_callback(const struct callback *callback)
 {
 	if (unlikely(callback->cq))
-		recover_from_throw(callback->cq, callback->queue, callback->nested);
+		recover_from_throw(callback->cq, callback->queue, callback->footing);
 }
 
 /* One thread's turn at running a CQ's handlers. It holds the lock, except during a callback. */
@@ -805,93 +601,112 @@ static COLD bool skip_queue(struct queue *queue)
 {
 	/* A closing QP's completions are returned by its teardown, so pause its queue. */
 	set_paused(queue, !gate_is_open(queue->handle));
-	list_if_ready(queue->cq, queue);
+	list_if_ready(cold(queue)->cq, queue);
 	return queue->paused;
 }
 
 /*
- * Passes one batch to a queue's handler. The queue is off the ready list and its object is pinned;
- * this unpins it. If "plain", the handler reads the completions in place, in the ring.
+ * Drops the lock for a queue's handler, then retires what that has had, and unpins the queue's
+ * object. "copies" is the batch that wc is in, or NULL if the handler reads the ring in place.
  */
-static ALWAYS_INLINE struct turn call_handler(struct cq *cq, struct queue *queue, struct turn turn,
-					      struct pin_record *record, bool nested,
-					      const bool plain)
+static ALWAYS_INLINE lock_guard call_handler(struct cq *cq, struct queue *queue, lock_guard guard,
+					     struct pin_record *record, const enum footing footing,
+					     const struct ibv_wc *wc, int count,
+					     const struct batch *copies)
 {
-	struct batch batch;
-	const struct ibv_wc *wc = batch.wc;
-	int count;
-
-	if (plain)
-		wc = ring_take_in_place(&queue->ring, turn.left, &count);
-	else
-		count = take_batch(queue, &batch, turn.left < BATCH ? turn.left : BATCH);
-	list_the_rest(cq, queue);
-	turn.left -= count;
-	counter_add(&cq->delivered, (uint64_t)count);
-	biased_unlock(turn.guard);
+	biased_unlock(guard);
 	{
-		struct callback callback ON_EXIT(end_callback) = { cq, queue, nested };
+		struct callback callback ON_EXIT(end_callback) = { cq, queue, footing };
 
-		if (!plain)
-			trace_batch(queue, &batch, count);
+		if (copies)
+			trace_batch(queue, copies, count);
 		USDT(completion, queue->handle, wc, count);
 		test_hook(HOOK_BATCH_TAKEN, queue->handle);
 		queue->on_completion((ibal_qp_t){ queue->handle }, wc, count, queue->context);
 		callback.cq = NULL;
 	}
-	turn.guard = biased_lock_again(&cq->lock, turn.guard);
-	if (plain)
-		retire(queue);
+	guard = biased_lock_again(&cq->lock, guard, footing == LOCK_BIASED);
+	hide_origin(record);
+	hide_origin(queue);
+	if (copies)
+		finish_batch(queue);
 	else
-		finish_any_batch(queue);
-	unpin_queue(record, queue, nested);
+		retire(queue);
+	unpin_queue(record, queue, footing);
+	return guard;
+}
+
+/* Delivers one batch of a queue that is off the ready list, and whose object is pinned. */
+static ALWAYS_INLINE struct turn deliver_batch(struct cq *cq, struct queue *queue, struct turn turn,
+					       struct pin_record *record,
+					       const enum footing footing, const bool in_place)
+{
+	struct batch batch;
+	const struct ibv_wc *wc = batch.wc;
+	int count;
+
+	if (in_place)
+		wc = ring_take_in_place(&queue->ring, turn.left, &count);
+	else
+		count = take_batch(queue, &batch, turn.left < BATCH ? turn.left : BATCH);
+	list_the_rest(cq, queue);
+	counter_add(&cq->delivered, (uint64_t)count);
+	turn.guard = call_handler(cq, queue, turn.guard, record, footing, wc, count,
+				  in_place ? NULL : &batch);
+	turn.left -= count;
 	return turn;
 }
 
-static NOINLINE struct turn call_any_handler(struct cq *cq, struct queue *queue, struct turn turn,
-					     struct pin_record *record, bool nested)
+static HOT NOINLINE struct turn deliver_any_batch(struct cq *cq, struct queue *queue,
+						  struct turn turn, struct pin_record *record,
+						  enum footing footing)
 {
-	return call_handler(cq, queue, turn, record, nested, false);
+	if (queue_is_plain(queue))
+		return deliver_batch(cq, queue, turn, record, footing, true);
+	return deliver_batch(cq, queue, turn, record, footing, false);
 }
 
 /*
- * Reaps and delivers until the budget is spent. Until a queue's object is pinned, only the CQ's
- * lock keeps the queue from being freed. "nested" says that the CQ is pinned in ENTRY_FOR_PROCESS.
- * On return, "dry" also means that no queue is ready.
+ * Delivers what is ready, within the budget. Among many queues most have a single completion, and
+ * the first of a ready queue is never silent.
  */
-static ALWAYS_INLINE struct turn deliver(struct cq *cq, struct turn turn, const bool nested)
+static ALWAYS_INLINE struct turn deliver_ready(struct cq *cq, struct turn turn,
+					       struct pin_record *record,
+					       const enum footing footing)
+{
+	while (!list_empty(&cq->ready) && likely(turn.left)) {
+		struct queue *queue = pop_ready(cq);
+
+		if (!pin_queue(record, queue, footing)) {
+			if (!skip_queue(queue))
+				break;
+		} else if (likely(ring_finished(&queue->ring) == 1) && likely(!queue->shared) &&
+			   likely(!load_relaxed(&queue->poster.traced))) {
+			counter_add(&cq->delivered, 1);
+			turn.guard = call_handler(cq, queue, turn.guard, record, footing,
+						  ring_take_one(&queue->ring), 1, NULL);
+			turn.left--;
+		} else {
+			turn = deliver_any_batch(cq, queue, turn, record, footing);
+		}
+	}
+	return turn;
+}
+
+/* Reaps and delivers within the budget. On return, "dry" also means that no queue is ready. */
+static NOINLINE struct turn deliver_unnested(struct cq *cq, struct turn turn)
 {
 	struct pin_record *const record = own_record();
 
 	/* Completions of unsignaled sends use none of the budget, so limit the polls too. */
 	for (uint32_t polls = load_relaxed(&cq->most_polls);; polls--) {
-		while (!list_empty(&cq->ready)) {
-			struct queue *queue;
-			struct pin_ctx ctx;
-
-			if (unlikely(!turn.left))
-				return (struct turn){ turn.guard, 0, false };
-			queue = pop_ready(cq);
-			ctx = (struct pin_ctx){ record, queue->handle };
-			if (unlikely(nested ? !reserved_pin_nested(ctx, queue->slot)
-					    : !ctx_pin_live(ctx))) {
-				if (!skip_queue(queue))
-					return (struct turn){ turn.guard, turn.left, false };
-			} else if (queue_is_plain(queue)) {
-				turn = call_handler(cq, queue, turn, record, nested, true);
-			} else {
-				turn = call_any_handler(cq, queue, turn, record, nested);
-			}
-		}
-		if (likely(turn.dry) || !turn.left || !polls)
+		turn = deliver_ready(cq, turn, record, CQ_PINNED);
+		if (!list_empty(&cq->ready))
+			return (struct turn){ turn.guard, turn.left, false };
+		if (turn.dry || !turn.left || !polls)
 			return turn;
-		turn.dry = reap(cq) < cq->full_poll;
+		turn.dry = ibal__reap(cq) < cq->full_poll;
 	}
-}
-
-static NOINLINE struct turn deliver_unnested(struct cq *cq, struct turn turn)
-{
-	return deliver(cq, turn, false);
 }
 
 /* Without the lock: delivers one event. Returns false if there is none, or no memory for a pin. */
@@ -903,7 +718,7 @@ static bool deliver_event(struct cq *cq)
 
 	lock_acquire(&cq->event_lock);
 	if (!list_empty(&cq->with_events)) {
-		queue = container_of(cq->with_events.next, struct queue, with_events);
+		queue = container_of(cq->with_events.next, struct queue_cold, with_events)->queue;
 		handle = queue->handle;
 		admitted = gate_admit(handle);
 	}
@@ -915,7 +730,7 @@ static bool deliver_event(struct cq *cq)
 		const ibal_obj_t pinned ON_EXIT(unpin_on_exit) = handle;
 
 		(void)pinned;
-		queue->ops->deliver_event(queue);
+		cold(queue)->ops->deliver_event(queue);
 	}
 	return !over;
 }
@@ -940,11 +755,6 @@ static ALWAYS_INLINE lock_guard deliver_any_events(struct cq *cq, lock_guard gua
 static ALWAYS_INLINE bool has_backlog(const struct cq *cq)
 {
 	return !list_empty(&cq->ready) || has_events(cq);
-}
-
-static ALWAYS_INLINE bool needs_full_turn(const struct cq *cq)
-{
-	return !list_empty(&cq->ready) || load_relaxed(&cq->deferred);
 }
 
 /*
@@ -991,21 +801,40 @@ static COLD int refuse(const struct cq *cq, const char *call, int count)
 }
 
 /* The slow path of ibal_cq_process(). Releases the lock, and returns the rest of the budget. */
-static ALWAYS_INLINE int finish_turn(struct cq *cq, struct turn turn, const bool nested)
+static NOINLINE int finish_turn(struct cq *cq, lock_guard guard, int left, bool dry)
 {
-	if (unlikely(has_fd(cq)))
-		return deliver_and_arm(cq, turn.guard, turn.left);
-	turn.guard = deliver_any_events(cq, turn.guard);
-	turn = nested ? deliver(cq, turn, true) : deliver_unnested(cq, turn);
+	struct turn turn;
+
+	if (has_fd(cq))
+		return deliver_and_arm(cq, guard, left);
+	turn = deliver_unnested(cq, (struct turn){ deliver_any_events(cq, guard), left, dry });
 	turn.guard = deliver_any_events(cq, turn.guard);
 	/* Completions that are still in the device have raised their own event. */
 	end_delivery(cq, turn.guard, has_backlog(cq));
 	return turn.left;
 }
 
-static NOINLINE int finish_nested_turn(struct cq *cq, lock_guard guard, int left, bool dry)
+/* The same after a poll that found "polled" completions, but faster if nothing is left to do. */
+static ALWAYS_INLINE int end_turn(struct cq *cq, lock_guard guard, int left, int polled)
 {
-	return finish_turn(cq, (struct turn){ guard, left, dry }, true);
+	hide_origin(cq);
+	if (unlikely(polled == REAP_BATCH) || unlikely(!list_empty(&cq->ready)) ||
+	    unlikely(load_relaxed(&cq->deferred)))
+		return finish_turn(cq, guard, left, polled < cq->full_poll);
+	cq->delivering = false;
+	biased_unlock(guard);
+	return left;
+}
+
+/* Takes a turn on from its first poll. The CQ is pinned in ENTRY_FOR_PROCESS. */
+static HOT NOINLINE int deliver_poll(struct cq *cq, lock_guard guard, int budget, struct poll *poll,
+				     struct pin_record *record)
+{
+	const int polled = ibal__reap_finish(cq, poll);
+	const struct turn turn =
+		deliver_ready(cq, (struct turn){ guard, budget, false }, record, CQ_IN_ENTRY);
+
+	return end_turn(cq, turn.guard, turn.left, polled);
 }
 
 /* If another thread is delivering, releases the lock and returns false. */
@@ -1023,30 +852,37 @@ static ALWAYS_INLINE bool begin_turn(struct cq *cq, lock_guard guard)
  * The fast path of ibal_cq_process(), with the CQ pinned in ENTRY_FOR_PROCESS. Releases the lock.
  * It handles the commonest cases itself: no completions, or a single batch.
  */
-static ALWAYS_INLINE int process(struct cq *cq, lock_guard guard, struct pin_record *record,
-				 int budget)
+static ALWAYS_INLINE int process(const struct pin_memo *memo, struct pin_record *record, int budget,
+				 const enum footing footing)
 {
-	struct turn turn = { guard, budget, true };
-	struct queue *lone = NULL;
-	int count;
+	struct cq *const cq = memo->part;
+	struct turn turn = { memo->guard, budget, false };
+	struct queue *queue = NULL;
+	struct poll poll;
+	enum found found;
 
-	if (!begin_turn(cq, guard))
+	if (!begin_turn(cq, turn.guard))
 		return 0;
-	if (unlikely(needs_full_turn(cq)))
-		return budget - finish_nested_turn(cq, guard, budget, false);
-	count = reap_lone(cq, &lone);
-	if (likely(lone)) {
-		if (likely(reserved_pin_nested((struct pin_ctx){ record, lone->handle },
-					       lone->slot)))
-			turn = call_handler(cq, lone, turn, record, true, true);
-		else
-			skip_queue(lone);
+	if (unlikely(!list_empty(&cq->ready)))
+		return budget - finish_turn(cq, turn.guard, budget, false);
+	found = reap_begin(cq, memo->native, &poll, &queue);
+	if (unlikely(found == FOUND_NONE))
+		return budget - end_turn(cq, turn.guard, budget, 0);
+	if (unlikely(found == FOUND_MORE))
+		return budget - deliver_poll(cq, turn.guard, budget, &poll, record);
+	if (!pin_queue(record, queue, footing)) {
+		list_found(cq, found, queue);
+		skip_queue(queue);
+		return budget - finish_turn(cq, turn.guard, budget, false);
 	}
-	if (unlikely(needs_full_turn(cq)) || unlikely(count >= cq->full_poll))
-		return budget -
-		       finish_nested_turn(cq, turn.guard, turn.left, count < cq->full_poll);
-	end_delivery(cq, turn.guard, false);
-	return budget - turn.left;
+	if (unlikely(found == FOUND_RUN)) {
+		turn = deliver_batch(cq, queue, turn, record, footing, true);
+		return budget - end_turn(cq, turn.guard, turn.left, 1);
+	}
+	counter_add(&cq->direct, 1);
+	turn.guard = call_handler(cq, queue, turn.guard, record, footing,
+				  ring_take_one(&queue->ring), 1, NULL);
+	return budget - end_turn(cq, turn.guard, budget - 1, 1);
 }
 
 static NOINLINE int pin_and_process(ibal_cq_t cq, int budget)
@@ -1069,8 +905,20 @@ static NOINLINE int pin_and_process(ibal_cq_t cq, int budget)
 
 	if (!begin_turn(state, guard))
 		return 0;
-	return budget - finish_turn(state, (struct turn){ guard, budget, false }, false);
+	return budget - finish_turn(state, guard, budget, false);
 }
+
+static void *cq_of(const struct slot *slot)
+{
+	return slot->state;
+}
+
+static void *native_of(const void *cq)
+{
+	return ((const struct cq *)cq)->native;
+}
+
+#define CQ_CALL .cls = &ibal__cq_class, .part_of = cq_of, .native_of = native_of
 
 static struct biased_lock *lock_for_process(void *state)
 {
@@ -1090,23 +938,44 @@ static ALWAYS_INLINE void end_process_pin(const struct process_pin *pin)
 		       pin->cq->slot);
 }
 
-int ibal_cq_process(ibal_cq_t cq, int budget)
+/* Without may_search it needs a memo, and so has the bias. Returns false if it has done nothing. */
+static ALWAYS_INLINE bool process_by_shortcut(ibal_cq_t cq, int budget, const bool may_search,
+					      int *count)
 {
-	static const struct call call = { &ibal__cq_class, 0, lock_for_process, ENTRY_FOR_PROCESS,
-					  MEMOS_OF_PROCESS };
+	static const struct call call = { CQ_CALL, .lock_of = lock_for_process,
+					  .entry = ENTRY_FOR_PROCESS, MEMOS_OF_PROCESS };
 	const struct pin_ctx ctx = pin_ctx_for(cq.obj);
-	const struct pin_memo *memo = likely(budget > 0) ? shortcut_enter(&call, ctx) : NULL;
+	const struct pin_memo *memo =
+		likely(budget > 0) ? shortcut_enter(&call, ctx, may_search) : NULL;
 
-	if (likely(memo)) {
-		const struct process_pin pinned ON_EXIT(end_process_pin) = { ctx.record,
-									     memo->part };
-		struct cq *occupied ON_EXIT(cq_leave) = NULL;
+	if (unlikely(!memo))
+		return false;
 
-		if (cq_try_enter(memo->part, &occupied))
-			return process(memo->part, memo->guard, ctx.record, budget);
+	const struct process_pin pinned ON_EXIT(end_process_pin) = { ctx.record, memo->part };
+	struct cq *occupied ON_EXIT(cq_leave) = NULL;
+
+	if (!cq_try_enter(memo->part, &occupied)) {
 		biased_unlock(memo->guard);
+		return false;
 	}
-	return pin_and_process(cq, budget);
+	*count = process(memo, ctx.record, budget, may_search ? CQ_IN_ENTRY : LOCK_BIASED);
+	return true;
+}
+
+static HOT NOINLINE int find_and_process(ibal_cq_t cq, int budget)
+{
+	int count;
+
+	return process_by_shortcut(cq, budget, true, &count) ? count : pin_and_process(cq, budget);
+}
+
+HOT int ibal_cq_process(ibal_cq_t cq, int budget)
+{
+	int count;
+
+	return likely(process_by_shortcut(cq, budget, false, &count))
+		       ? count
+		       : find_and_process(cq, budget);
 }
 
 static int open_fd(struct cq *cq)
@@ -1182,12 +1051,13 @@ static ALWAYS_INLINE bool has_ready(struct cq *cq)
  */
 static NOINLINE bool pin_for_notify(struct queue *queue)
 {
-	if (queue->notify_thread)
-		return queue->notify_thread == &notices;
+	if (queue->in_notify)
+		return cold(queue)->notify_thread == &notices;
 	if (!gate_admit(queue->handle))
 		return false;
-	queue->notify_thread = &notices;
-	queue->next_pinned = notices.pinned;
+	queue->in_notify = true;
+	cold(queue)->notify_thread = &notices;
+	cold(queue)->next_pinned = notices.pinned;
 	notices.pinned = queue;
 	return true;
 }
@@ -1201,9 +1071,9 @@ static ALWAYS_INLINE int poll_queue(struct cq *cq, struct queue *queue, struct i
 
 	USDT(completion, queue->handle, wc, count);
 	list_the_rest(cq, queue);
-	if (plain && likely(!queue->notify_thread))
+	if (plain && likely(!queue->in_notify))
 		retire(queue);
-	else if (!queue->notify_thread)
+	else if (!queue->in_notify)
 		finish_batch(queue);
 	counter_add(&cq->delivered, (uint64_t)count);
 	return count;
@@ -1252,7 +1122,7 @@ static NOINLINE void poll_results(struct cq *cq, lock_guard guard, struct polled
 			polled->stopped = !poll_first(cq, polled, &skipped);
 		if (dry || polled->stopped || polled->count == polled->room || !polls)
 			break;
-		dry = reap(cq) < cq->full_poll;
+		dry = ibal__reap(cq) < cq->full_poll;
 	}
 	list_splice(&cq->ready, &skipped);
 	biased_unlock(guard);
@@ -1280,7 +1150,7 @@ static int poll_and_trace(struct cq *cq, int room, struct ibv_wc *wc)
 		if (polled.traced) {
 			const ibal_obj_t pinned ON_EXIT(unpin_on_exit) = polled.traced->handle;
 
-			ibal__trace_completions(polled.traced->poster.keys.object, polled.wc,
+			ibal__trace_completions(polled.traced->poster.cold->keys.object, polled.wc,
 						polled.addrs, polled.count);
 		}
 		count += polled.count;
@@ -1323,21 +1193,33 @@ static NOINLINE int finish_quiet_poll(struct cq *cq, lock_guard guard, struct ib
 /*
  * The fast path of ibal_cq_poll(), for a thread that is not inside on_notify. It makes no callback.
  */
-static ALWAYS_INLINE int poll_quietly(struct cq *cq, lock_guard guard, int room, struct ibv_wc *wc)
+static ALWAYS_INLINE int poll_quietly(const struct pin_memo *memo, int room, struct ibv_wc *wc)
 {
-	struct queue *lone = NULL;
-	int count = 0;
-	bool dry;
+	struct cq *const cq = memo->part;
+	lock_guard guard = memo->guard;
+	struct queue *queue = NULL;
+	struct poll poll;
+	enum found found;
+	int count;
 
 	if (unlikely(!list_empty(&cq->ready)))
 		return finish_quiet_poll(cq, guard, wc, 0, room, false);
-	dry = reap_lone(cq, &lone) < cq->full_poll;
-	if (likely(lone) && likely(slot_is_open(lone->slot, lone->handle)))
-		count = poll_queue(cq, lone, wc, NULL, room, true);
-	else if (lone)
-		set_paused(lone, true);
-	if (unlikely(!dry) || unlikely(!list_empty(&cq->ready)))
-		return finish_quiet_poll(cq, guard, wc, count, room, dry);
+	found = reap_begin(cq, memo->native, &poll, &queue);
+	if (unlikely(found == FOUND_MORE))
+		return finish_quiet_poll(cq, guard, wc, 0, room,
+					 ibal__reap_finish(cq, &poll) < cq->full_poll);
+	if (found == FOUND_NONE) {
+		count = 0;
+	} else if (unlikely(!slot_is_open(queue->slot, queue->handle)) ||
+		   unlikely(cq->full_poll == 1)) {
+		list_found(cq, found, queue);
+		return finish_quiet_poll(cq, guard, wc, 0, room, false);
+	} else if (likely(found == FOUND_ONE)) {
+		counter_add(&cq->entries, 1);
+		count = poll_queue(cq, queue, wc, NULL, 1, true);
+	} else {
+		count = poll_queue(cq, queue, wc, NULL, room, true);
+	}
 	biased_unlock(guard);
 	return count;
 }
@@ -1358,20 +1240,20 @@ static struct biased_lock *lock_for_poll(void *state)
 	return cq->mode == IBAL_CQ_POLL ? &cq->lock : NULL;
 }
 
-int ibal_cq_poll(ibal_cq_t cq, int count, struct ibv_wc *wc)
+HOT int ibal_cq_poll(ibal_cq_t cq, int count, struct ibv_wc *wc)
 {
-	static const struct call call = { &ibal__cq_class, 0, lock_for_poll, ENTRY_FOR_LEAF,
-					  MEMOS_OF_POLL };
+	static const struct call call = { CQ_CALL, .lock_of = lock_for_poll,
+					  .entry = ENTRY_FOR_LEAF, MEMOS_OF_POLL };
 	const struct pin_ctx ctx = pin_ctx_for(cq.obj);
 	const struct pin_memo *memo =
-		likely(count > 0 && wc && !notices.depth) ? shortcut_enter(&call, ctx) : NULL;
+		likely(count > 0 && wc && !notices.depth) ? shortcut_enter(&call, ctx, true) : NULL;
 	int result = -1;
 
 	if (likely(memo)) {
 		struct cq *state = memo->part, *occupied = NULL;
 
 		if (cq_try_enter(state, &occupied))
-			result = poll_quietly(state, memo->guard, count, wc);
+			result = poll_quietly(memo, count, wc);
 		else
 			biased_unlock(memo->guard);
 		cq_leave(&occupied);
@@ -1384,7 +1266,8 @@ int ibal_cq_poll(ibal_cq_t cq, int count, struct ibv_wc *wc)
 /* Under the lock. */
 static void reap_until_ready(struct cq *cq)
 {
-	for (uint32_t polls = load_relaxed(&cq->most_polls); polls && !has_ready(cq) && reap(cq);)
+	for (uint32_t polls = load_relaxed(&cq->most_polls);
+	     polls && !has_ready(cq) && ibal__reap(cq);)
 		polls--;
 }
 
@@ -1443,12 +1326,12 @@ static void end_notice(const ibal_obj_t *handle)
 	notices.depth--;
 	while (!notices.depth && notices.pinned) {
 		struct queue *queue = notices.pinned;
-		lock_guard guard = lock_briefly(queue->cq);
+		lock_guard guard = lock_briefly(cold(queue)->cq);
 
-		notices.pinned = queue->next_pinned;
-		queue->notify_thread = NULL;
+		notices.pinned = cold(queue)->next_pinned;
+		queue->in_notify = false;
 		finish_batch(queue);
-		kick(queue->cq);
+		kick(cold(queue)->cq);
 		biased_unlock(guard);
 		gate_unpin(queue->handle);
 	}
@@ -1506,10 +1389,10 @@ static void run(void *arg, unsigned reasons)
 		wake(cq);
 	if (unlikely(cq->broken) && !cq->breakage_seen) {
 		cq->breakage_seen = true;
-		fail_all(cq);
+		ibal__reap_fail_all(cq);
 	}
 	if (cq->delivering) {
-		cq->missed = true;
+		cq->deferred |= DEFERRED_TASK;
 		biased_unlock(guard);
 		return;
 	}
@@ -1576,6 +1459,8 @@ void ibal__cq_start(struct cq *cq)
 
 	cq->method = usual_method(cq);
 	cq->full_poll = traits & ADAPTER_SHORT_POLLS ? 1 : REAP_BATCH;
+	if (traits & ADAPTER_SHORT_POLLS)
+		cq->deferred |= DEFERRED_POLL;
 	cq->needs_suspending = cq->domain || (traits & ADAPTER_DESTROY_EXCLUDES_POLL);
 	if (cq->mode == IBAL_CQ_DISPATCH)
 		arm_device(cq, false);
@@ -1641,7 +1526,7 @@ static void dump(void *state, struct ibal_dumper *dumper)
 	ibal_dump_string(dumper, "mode", mode_names[cq->mode]);
 	ibal_dump_number(dumper, "size", cq->size);
 	ibal_dump_number(dumper, "reserved", cq->reserved);
-	ibal_dump_number(dumper, "delivered", cq->delivered);
+	ibal_dump_number(dumper, "delivered", cq->delivered + cq->direct);
 }
 
 const struct ibal_class ibal__cq_class = {

@@ -26,6 +26,10 @@ enum cq_notice {
 enum cq_deferred {
 	DEFERRED_EVENTS = 1 << 0, /* some queue's object has events to deliver */
 	DEFERRED_FD = 1 << 1,	  /* ibal_cq_fd() has been called */
+	DEFERRED_TASK =
+		1 << 2, /* the dispatcher found "delivering" set, so its task must run again */
+	DEFERRED_POLL =
+		1 << 3, /* always set if only an empty poll shows that the device's CQ is empty */
 };
 
 struct cq {
@@ -34,14 +38,13 @@ struct cq {
 	const struct slot *slot; /* the handle's */
 	enum ibal_cq_mode mode;
 	bool single_threaded;
-	_Atomic uint8_t deferred; /* enum cq_deferred; written under the event lock */
+	_Atomic uint8_t deferred; /* enum cq_deferred */
 
 	/*
 	 * The lock guards these. It is held to poll the device and record completions, and never
 	 * during a callback.
 	 */
 	bool delivering; /* some thread is running the handlers, so no other may */
-	bool missed;	 /* the dispatcher found "delivering" set, so its task must run again */
 	/* IBAL_CQ_POLL: notify for what is ready even if armed for solicited only */
 	bool urgent;
 	int full_poll; /* a poll that gives fewer completions has emptied the device's queue */
@@ -50,10 +53,12 @@ struct cq {
 	struct list ready;     /* queues that have completions, served round-robin */
 	struct ibv_cq *native;
 	enum poll_method method;
-	_Atomic uint64_t entries, delivered;
+	/* A "direct" completion went straight to its handler, and counts as one of each of the
+	 * others. */
+	_Atomic uint64_t entries, delivered, direct;
 	struct biased_lock lock;
 	_Atomic uint64_t stale_entries;
-	uint64_t failed_at; /* "entries" plus 1, as of the last failed poll */
+	uint64_t failed_at; /* the count of completions plus 1, as of the last failed poll */
 	struct cq_index *indexes;
 	uint32_t index_count, first_free; /* index 0 is never used */
 	struct hash by_qp_num;		  /* receive queues on SRQs */
@@ -144,9 +149,9 @@ void ibal__cq_reclaim(struct queue *queue, ibal_reclaim_fn *on_reclaim, void *co
 
 /* Each returns false if there is nothing to wait for. Otherwise the waiter will be woken. */
 
-/* Until every posted request has retired; the waiter is queue->returned. */
+/* Until every posted request has retired; the waiter is cold(queue)->returned. */
 bool ibal__cq_await_all(struct queue *queue);
-/* Until the ring's head has reached that number; the waiter is queue->room. */
+/* Until the ring's head has reached that number; the waiter is cold(queue)->room. */
 bool ibal__cq_await_room(struct queue *queue, uint64_t head);
 key_await_fn ibal__cq_await_key;
 /*

@@ -111,7 +111,7 @@ static int take_share(struct cq *cq, struct shared_queue *shared)
 	share = malloc(sizeof(*share));
 	if (!share)
 		return ibal_set_error(-ENOMEM, "cannot create the QP: out of memory");
-	err = take_room(cq, shared->poster.depth);
+	err = take_room(cq, shared->cold.depth);
 	if (err) {
 		free(share);
 		return err;
@@ -128,7 +128,7 @@ static void return_share(struct cq *cq, const struct shared_queue *shared)
 
 	if (--share->users)
 		return;
-	cq->reserved -= shared->poster.depth;
+	cq->reserved -= shared->cold.depth;
 	ibal__hash_remove(&cq->shares, &share->by_srq);
 	free(share);
 }
@@ -144,16 +144,16 @@ static int check_unbroken(const struct cq *cq)
 
 int ibal__cq_reserve(struct queue *queue, enum wr_id_kind kind)
 {
-	struct shared_queue *shared = queue->member.shared;
-	struct cq *cq = queue->cq;
+	struct shared_queue *shared = queue->shared;
+	struct cq *cq = cold(queue)->cq;
 	int err = check_unbroken(cq);
 
 	if (!err && !cq->overcommit) {
 		pthread_mutex_lock(&cq->room);
 		err = shared ? take_share(cq, shared)
-			     : take_room(cq, queue->poster.depth + queue->probe_slots);
+			     : take_room(cq, queue->poster.cold->depth + cold(queue)->probe_slots);
 		pthread_mutex_unlock(&cq->room);
-		queue->has_room = !err;
+		cold(queue)->has_room = !err;
 	}
 	if (!err)
 		err = ibal__cq_attach(queue, kind);
@@ -163,16 +163,16 @@ int ibal__cq_reserve(struct queue *queue, enum wr_id_kind kind)
 
 void ibal__cq_unreserve(struct queue *queue)
 {
-	struct cq *cq = queue->cq;
+	struct cq *cq = cold(queue)->cq;
 
 	ibal__cq_detach(queue);
-	if (!queue->has_room)
+	if (!cold(queue)->has_room)
 		return;
 	pthread_mutex_lock(&cq->room);
-	if (queue->member.shared)
-		return_share(cq, queue->member.shared);
+	if (queue->shared)
+		return_share(cq, queue->shared);
 	else
-		cq->reserved -= queue->poster.depth + queue->probe_slots;
+		cq->reserved -= queue->poster.cold->depth + cold(queue)->probe_slots;
 	pthread_mutex_unlock(&cq->room);
 }
 
@@ -316,14 +316,15 @@ static int fill_counters(void *state, void *to)
 {
 	const struct cq *cq = state;
 	struct ibal_cq_counters *counters = to;
+	const uint64_t direct = cq->direct;
 
 	/*
 	 * Read in the reverse order of their updates, so that no count exceeds one that includes
 	 * it.
 	 */
-	counters->delivered = cq->delivered;
+	counters->delivered = cq->delivered + direct;
 	counters->stale_entries = cq->stale_entries;
-	counters->entries = cq->entries;
+	counters->entries = cq->entries + direct;
 	counters->notifications = cq->notifications;
 	return 0;
 }

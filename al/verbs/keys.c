@@ -20,6 +20,16 @@ static struct shard {
 
 static int atfork_error;
 
+void ibal__waiters_wake(struct heap *waiters, uint64_t count)
+{
+	while (waiters->top && waiters->top->key <= count) {
+		struct waiter *waiter = container_of(waiters->top, struct waiter, node);
+
+		ibal__heap_remove(waiters, &waiter->node);
+		waiter->wake(waiter);
+	}
+}
+
 /* A child has none of its parent's queues, and none of the threads that may hold a lock. */
 static void empty_in_child(void)
 {
@@ -106,11 +116,13 @@ static void leave(struct key_use *use)
 	ibal__hash_remove(&use->cache->by_key, &use->in_cache);
 }
 
-void ibal__keys_init(struct key_cache *cache, size_t most_named)
+void ibal__keys_init(struct key_cache *cache, struct recent_keys *recent, size_t most_named)
 {
-	cache->first.in_cache.key = NO_KEY;
+	recent->first.in_cache.key = NO_KEY;
+	recent->first.cache = cache;
 	for (size_t i = 0; i < RECENT_KEYS; i++)
-		cache->recent[i] = &cache->first;
+		recent->uses[i] = &recent->first;
+	cache->recent = recent;
 	cache->limit = KEPT_USES + 2 * most_named;
 	list_init(&cache->by_age);
 }
@@ -126,7 +138,7 @@ void ibal__keys_clear(struct key_cache *cache)
 		struct key_use *use = pop_oldest(cache);
 
 		leave(use);
-		if (use != &cache->first)
+		if (use != &cache->recent->first)
 			free(use);
 	}
 }
@@ -151,7 +163,7 @@ static struct key_use *recycle(struct key_cache *cache, size_t tries)
 
 static struct key_use *new_use(struct key_cache *cache)
 {
-	struct key_use *use = cache->count ? calloc(1, sizeof(*use)) : &cache->first;
+	struct key_use *use = cache->count ? calloc(1, sizeof(*use)) : &cache->recent->first;
 
 	if (use) {
 		use->cache = cache;

@@ -27,15 +27,8 @@ struct waiter {
 	void (*wake)(struct waiter *waiter);
 };
 
-static inline void waiters_wake(struct heap *waiters, uint64_t count)
-{
-	while (waiters->top && waiters->top->key <= count) {
-		struct waiter *waiter = container_of(waiters->top, struct waiter, node);
-
-		ibal__heap_remove(waiters, &waiter->node);
-		waiter->wake(waiter);
-	}
-}
+/* Wakes those that wait for no more than count. */
+void ibal__waiters_wake(struct heap *waiters, uint64_t count);
 
 /* One queue's use of one key. The queue has requests that name it while last > *retired. */
 struct key_use {
@@ -65,10 +58,15 @@ struct key_use {
 /* Returns false if no request of the queue names the key. Otherwise it has queued the waiter. */
 typedef bool key_await_fn(struct key_use *use, struct waiter *waiter);
 
+/* The part of a key_cache that each post reads. */
+struct recent_keys {
+	struct key_use *uses[RECENT_KEYS]; /* see recent_for() */
+	struct key_use first;		   /* so that a queue with one MR needs no allocation */
+};
+
 /* One queue's uses, under its post lock. */
 struct key_cache {
-	struct key_use *recent[RECENT_KEYS]; /* see recent_for() */
-	struct key_use first;		     /* so that a queue with one MR needs no allocation */
+	struct recent_keys *recent;
 	struct hash by_key;
 	struct list by_age;
 	size_t count, limit;
@@ -81,7 +79,7 @@ struct key_cache {
 /* Once before the table is used. -ENOMEM. */
 int ibal__keys_start(void);
 /* The caller has set the last four fields. most_named bounds the keys that are in use at once. */
-void ibal__keys_init(struct key_cache *cache, size_t most_named);
+void ibal__keys_init(struct key_cache *cache, struct recent_keys *recent, size_t most_named);
 /* For a queue that has no request left. Harmless twice, and on a zeroed cache. */
 void ibal__keys_clear(struct key_cache *cache);
 /* A use for a key that the cache lacks, or NULL if there is no memory. */
@@ -101,9 +99,9 @@ int ibal__keys_wait(struct key_wait *wait, void *object, const struct ibv_contex
 		    uint64_t lkey);
 
 /* A direct-mapped cache of recent lookups. Most drivers keep a key's index above its low 8 bits. */
-static ALWAYS_INLINE struct key_use **recent_for(struct key_cache *cache, uint32_t lkey)
+static ALWAYS_INLINE struct key_use **recent_for(struct recent_keys *recent, uint32_t lkey)
 {
-	return &cache->recent[(lkey >> 8) % RECENT_KEYS];
+	return &recent->uses[(lkey >> 8) % RECENT_KEYS];
 }
 
 /* NULL if the cache lacks the key. The node is the first member, so NULL stays NULL. */
@@ -113,15 +111,15 @@ static ALWAYS_INLINE struct key_use *keys_search(const struct key_cache *cache, 
 }
 
 /* The same for an lkey, by way of the recent uses. */
-static ALWAYS_INLINE struct key_use *keys_find(struct key_cache *cache, uint32_t lkey)
+static ALWAYS_INLINE struct key_use *keys_find(struct recent_keys *recent, uint32_t lkey)
 {
-	struct key_use *use = *recent_for(cache, lkey);
+	struct key_use *use = *recent_for(recent, lkey);
 
 	if (likely(use->in_cache.key == lkey))
 		return use;
-	use = keys_search(cache, lkey);
+	use = keys_search(use->cache, lkey);
 	if (likely(use))
-		*recent_for(cache, lkey) = use;
+		*recent_for(recent, lkey) = use;
 	return use;
 }
 

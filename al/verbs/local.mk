@@ -23,6 +23,6 @@ lib_sources += al/verbs/qp_event.c
 lib_sources += al/verbs/qp_link.c
 lib_sources += al/verbs/qp_path.c
 lib_sources += al/verbs/qp_state.c
+lib_sources += al/verbs/reap.c
 lib_sources += al/verbs/shared_queue.c
-lib_sources += al/verbs/shortcut.c
 lib_sources += al/verbs/srq.c

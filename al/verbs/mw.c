@@ -25,7 +25,7 @@ static int teardown(void *state)
 
 	if (!mw->window.native)
 		return 0;
-	ibal__poster_remove_window(&mw->qp->sq.poster, &mw->window);
+	ibal__poster_remove_window(&mw->qp->sq->poster, &mw->window);
 	err = ibal__qp_await_sends(mw->qp, mw->window.use.last, &mw->waiter, mw);
 	if (err)
 		return err;
@@ -39,7 +39,7 @@ static void dump(void *state, struct ibal_dumper *dumper)
 	const struct mw *mw = state;
 	const uint64_t last = mw->window.use.last;
 
-	ibal_dump_number(dumper, "in_use", last > load_acquire(&mw->qp->sq.ring.retired));
+	ibal_dump_number(dumper, "in_use", last > load_acquire(&mw->qp->sq->ring.retired));
 }
 
 static const struct ibal_class mw_class = {
@@ -68,7 +68,7 @@ static int allocate(struct mw *mw)
 
 	if (err)
 		return err;
-	if (!(qp->sq.poster.opcodes & 1U << IBV_WR_BIND_MW))
+	if (!(qp->sq->poster.cold->opcodes & 1U << IBV_WR_BIND_MW))
 		return ibal_set_error(
 			-EOPNOTSUPP,
 			"%s cannot bind windows: that needs an RC QP, on a device with IBAL_DEV_INVALIDATE",
@@ -79,7 +79,7 @@ static int allocate(struct mw *mw)
 				      ibal_obj_name(qp));
 	err = dev_provider(qp->dev)->alloc_mw(qp->pd->native, &mw->window.native);
 	if (!err)
-		ibal__poster_add_window(&qp->sq.poster, &mw->window);
+		ibal__poster_add_window(&qp->sq->poster, &mw->window);
 	return ibal__dev_result(qp->dev, err, "allocate a window");
 }
 

@@ -24,30 +24,29 @@
 
 static const char *name_of(const struct poster *poster)
 {
-	return ibal_obj_name(poster->keys.object);
+	return ibal_obj_name(poster->cold->keys.object);
 }
 
 static bool has_trait(const struct poster *poster, enum adapter_trait trait)
 {
-	return poster->dev->adapter.traits & trait;
+	return poster->cold->dev->adapter.traits & trait;
 }
 
 void ibal__poster_init(struct poster *poster, const void *object, bool single_threaded)
 {
-	poster->handle = ibal_obj_handle(object);
-	poster->lock = &poster->own_lock;
+	poster->cold->handle = ibal_obj_handle(object);
 	ibal__biased_lock_init(poster->lock, object, single_threaded);
-	poster->capacity = min_u32(poster->depth, STACK_COPIES);
-	poster->keys.object = object;
-	poster->keys.context = poster->dev->adapter.context;
-	ibal__keys_init(&poster->keys, ((size_t)poster->depth + BATCH) *
-					       (poster->max_sge + (poster->type == IBV_QPT_UD)));
+	poster->cold->keys.object = object;
+	poster->cold->keys.context = poster->cold->dev->adapter.context;
+	ibal__keys_init(&poster->cold->keys, &poster->recent,
+			((size_t)poster->cold->depth + BATCH) *
+				(poster->cold->max_sge + (poster->cold->type == IBV_QPT_UD)));
 }
 
 void ibal__poster_init_sends(struct poster *poster)
 {
-	const unsigned features = poster->dev->adapter.info.features;
-	const int read_sges = poster->dev->limits.max_sge_rd;
+	const unsigned features = poster->cold->dev->adapter.info.features;
+	const int read_sges = poster->cold->dev->limits.max_sge_rd;
 	uint32_t opcodes = BIT(IBV_WR_SEND) | BIT(IBV_WR_RDMA_WRITE) | BIT(IBV_WR_RDMA_READ);
 
 	if (features & IBAL_DEV_IMMEDIATE)
@@ -58,30 +57,31 @@ void ibal__poster_init_sends(struct poster *poster)
 		opcodes |= NAME_WINDOWS;
 	if (features & IBAL_DEV_SEND_WITH_INV)
 		opcodes |= BIT(IBV_WR_SEND_WITH_INV);
-	if (poster->type != IBV_QPT_RC)
-		opcodes &= poster->type == IBV_QPT_UD ? UD_OPCODES : UC_OPCODES;
-	poster->opcodes = opcodes;
-	poster->max_message = poster->dev->max_message;
-	poster->max_read_sge =
-		read_sges > 0 ? min_u32(poster->max_sge, (uint32_t)read_sges) : poster->max_sge;
+	if (poster->cold->type != IBV_QPT_RC)
+		opcodes &= poster->cold->type == IBV_QPT_UD ? UD_OPCODES : UC_OPCODES;
+	poster->cold->opcodes = opcodes;
+	poster->max_message = poster->cold->dev->max_message;
+	poster->cold->max_read_sge = read_sges > 0
+					     ? min_u32(poster->cold->max_sge, (uint32_t)read_sges)
+					     : poster->cold->max_sge;
 }
 
 static bool needs_shield(const struct poster *poster)
 {
-	return poster->opcodes && has_trait(poster, ADAPTER_SIGPIPE);
+	return poster->cold->opcodes && has_trait(poster, ADAPTER_SIGPIPE);
 }
 
 static uint32_t plain_opcodes_of(const struct poster *poster)
 {
-	uint32_t plain = poster->opcodes & ~(ATOMICS | NAME_WINDOWS);
+	uint32_t plain = poster->cold->opcodes & ~(ATOMICS | NAME_WINDOWS);
 
-	if (poster->gate != POSTS_OPEN || poster->traced || needs_shield(poster))
+	if (poster->cold->gate != POSTS_OPEN || poster->traced || needs_shield(poster))
 		return 0;
-	if (!poster->opcodes)
+	if (!poster->cold->opcodes)
 		return 1;
-	if (poster->type == IBV_QPT_UD || poster->suspect)
+	if (poster->cold->type == IBV_QPT_UD || poster->cold->suspect)
 		return 0;
-	if (poster->no_read_depth || has_trait(poster, ADAPTER_NO_FENCED_READ))
+	if (poster->cold->no_read_depth || has_trait(poster, ADAPTER_NO_FENCED_READ))
 		plain &= ~FETCHES;
 	if (has_trait(poster, ADAPTER_INV_KEY_IN_RKEY))
 		plain &= ~BIT(IBV_WR_SEND_WITH_INV);
@@ -100,13 +100,13 @@ static void update_plain_opcodes(struct poster *poster)
 
 void ibal__poster_set_gate(struct poster *poster, enum post_gate gate)
 {
-	poster->gate = (uint8_t)gate;
+	poster->cold->gate = (uint8_t)gate;
 	update_plain_opcodes(poster);
 }
 
 void ibal__poster_allow_reads(struct poster *poster, bool allowed)
 {
-	poster->no_read_depth = !allowed;
+	poster->cold->no_read_depth = !allowed;
 	update_plain_opcodes(poster);
 }
 
@@ -121,15 +121,15 @@ void ibal__poster_trace(struct poster *poster, enum trace_reason reason, bool on
 
 void ibal__poster_set_suspect(struct poster *poster, bool suspect)
 {
-	poster->suspect = suspect;
+	poster->cold->suspect = suspect;
 	update_plain_opcodes(poster);
 }
 
 void ibal__poster_free(struct poster *poster)
 {
-	free(poster->ahs);
+	free(poster->cold->ahs);
 	free(poster->copies);
-	free(poster->spare_sges);
+	free(poster->cold->spare_sges);
 }
 
 /* ---- Windows ---- */
@@ -145,9 +145,9 @@ void ibal__poster_add_window(struct poster *poster, struct window *window)
 	lock_guard guard = ibal__biased_lock_briefly(poster->lock);
 
 	window->rkey = window->native->rkey;
-	ibal__hash_add(&poster->windows, &window->by_native, (uintptr_t)window->native);
-	ibal__hash_add(&poster->window_indexes, &window->by_index, index_of(window->rkey));
-	poster->had_windows = true;
+	ibal__hash_add(&poster->cold->windows, &window->by_native, (uintptr_t)window->native);
+	ibal__hash_add(&poster->cold->window_indexes, &window->by_index, index_of(window->rkey));
+	poster->cold->had_windows = true;
 	biased_unlock(guard);
 }
 
@@ -155,8 +155,8 @@ void ibal__poster_remove_window(struct poster *poster, struct window *window)
 {
 	lock_guard guard = ibal__biased_lock_briefly(poster->lock);
 
-	ibal__hash_remove(&poster->windows, &window->by_native);
-	ibal__hash_remove(&poster->window_indexes, &window->by_index);
+	ibal__hash_remove(&poster->cold->windows, &window->by_native);
+	ibal__hash_remove(&poster->cold->window_indexes, &window->by_index);
 	biased_unlock(guard);
 }
 
@@ -166,12 +166,12 @@ static struct window *window_of(const struct poster *poster, const struct ibv_se
 	struct hash_node *node;
 
 	if (wr->opcode == IBV_WR_BIND_MW) {
-		node = hash_find(&poster->windows, (uintptr_t)wr->bind_mw.mw);
+		node = hash_find(&poster->cold->windows, (uintptr_t)wr->bind_mw.mw);
 		return node ? container_of(node, struct window, by_native) : NULL;
 	}
 	if (wr->opcode != IBV_WR_LOCAL_INV)
 		return NULL;
-	node = hash_find(&poster->window_indexes, index_of(wr->invalidate_rkey));
+	node = hash_find(&poster->cold->window_indexes, index_of(wr->invalidate_rkey));
 	return node ? container_of(node, struct window, by_index) : NULL;
 }
 
@@ -218,8 +218,7 @@ static void note_window(const struct poster *poster, const struct ibv_send_wr *w
 		return;
 	if (load_relaxed(&window->use.last) <= first)
 		window->native->rkey = window->rkey;
-	key_use_begin(&window->use, first, false);
-	store_release(&window->use.last, first + index + 1);
+	note_key(WR_ID_SEND, &window->use, NULL, first, first + index, false);
 	if (wr->opcode == IBV_WR_BIND_MW) {
 		window->rkey = wr->bind_mw.rkey;
 		copy->bind_mw = wr->bind_mw;
@@ -271,14 +270,15 @@ static COLD int refuse_opcode(const struct poster *poster, const struct ibv_send
 		return ibal_set_error(-EINVAL,
 				      "cannot post to %s: %d is not a valid enum ibv_wr_opcode",
 				      name_of(poster), (int)wr->opcode);
-	if (poster->type != IBV_QPT_RC)
+	if (poster->cold->type != IBV_QPT_RC)
 		return ibal_set_error(-EOPNOTSUPP, "cannot post opcode %d to %s: %s",
 				      (int)wr->opcode, name_of(poster),
-				      poster->type == IBV_QPT_UD ? "UD has only sends"
-								 : "UC has only sends and writes");
+				      poster->cold->type == IBV_QPT_UD
+					      ? "UD has only sends"
+					      : "UC has only sends and writes");
 	return ibal_set_error(-EOPNOTSUPP,
 			      "cannot post opcode %d on %s: see the features in ibal_dev_get_info",
-			      (int)wr->opcode, dev_name(poster->dev));
+			      (int)wr->opcode, dev_name(poster->cold->dev));
 }
 
 static COLD int refuse_length(const struct poster *poster, const char *what, uint64_t length,
@@ -297,14 +297,14 @@ static int check_fetch(const struct poster *poster, const struct ibv_send_wr *wr
 	if ((wr->send_flags & IBV_SEND_FENCE) && has_trait(poster, ADAPTER_NO_FENCED_READ))
 		return ibal_set_error(-EOPNOTSUPP,
 				      "cannot fence a read on %s: fence the next send or write",
-				      dev_name(poster->dev));
+				      dev_name(poster->cold->dev));
 	if (wr->opcode != IBV_WR_RDMA_READ && (length != sizeof(uint64_t) || wr->num_sge != 1))
 		return ibal_set_error(-EINVAL,
 				      "cannot post to %s: an atomic needs one SGE of 8 bytes",
 				      name_of(poster));
-	if ((uint32_t)wr->num_sge > poster->max_read_sge)
-		return refuse_sges(poster, (const struct any_wr *)wr, poster->max_read_sge);
-	if (poster->no_read_depth)
+	if ((uint32_t)wr->num_sge > poster->cold->max_read_sge)
+		return refuse_sges(poster, (const struct any_wr *)wr, poster->cold->max_read_sge);
+	if (poster->cold->no_read_depth)
 		return ibal_set_error(
 			-EOPNOTSUPP,
 			"cannot post a read or an atomic to %s: its initiator_depth, or the peer's responder_resources, is 0",
@@ -317,7 +317,8 @@ static int check_send(const struct poster *poster, const struct ibv_send_wr *wr,
 	const bool is_inline = wr->send_flags & IBV_SEND_INLINE;
 	int err;
 
-	if ((size_t)wr->opcode >= ARRAY_SIZE(wc_opcodes) || !(poster->opcodes & BIT(wr->opcode)))
+	if ((size_t)wr->opcode >= ARRAY_SIZE(wc_opcodes) ||
+	    !(poster->cold->opcodes & BIT(wr->opcode)))
 		return refuse_opcode(poster, wr);
 	if (wr->send_flags & ~(PLAIN_FLAGS | IBV_SEND_INLINE))
 		return ibal_set_error(-EINVAL, "cannot post to %s: send_flags %#x has unknown bits",
@@ -332,19 +333,19 @@ static int check_send(const struct poster *poster, const struct ibv_send_wr *wr,
 		return ibal_set_error(
 			-EOPNOTSUPP,
 			"cannot post an inline IBV_WR_SEND_WITH_INV on %s: send it from an MR",
-			dev_name(poster->dev));
+			dev_name(poster->cold->dev));
 	if (is_inline && length > poster->max_inline)
 		return refuse_length(poster, "inline data", length, poster->max_inline);
 	if (length > poster->max_message)
-		return refuse_length(poster, poster->ahs ? "a datagram" : "a message", length,
+		return refuse_length(poster, poster->cold->ahs ? "a datagram" : "a message", length,
 				     poster->max_message);
 	return 0;
 }
 
 static int check(enum wr_id_kind kind, const struct poster *poster, const struct any_wr *wr)
 {
-	if (!sges_are_sound(wr, poster->max_sge))
-		return refuse_sges(poster, wr, poster->max_sge);
+	if (!sges_are_sound(wr, poster->cold->max_sge))
+		return refuse_sges(poster, wr, poster->cold->max_sge);
 	return kind == WR_ID_SEND ? check_send(poster, (const void *)wr, length_of(wr)) : 0;
 }
 
@@ -367,11 +368,12 @@ static int drop_empty_sges(enum wr_id_kind kind, struct poster *poster, struct a
 	}
 	if (kept == count)
 		return 0;
-	if (!poster->spare_sges)
-		poster->spare_sges = calloc((size_t)poster->depth * poster->max_sge, sizeof(*sges));
-	if (!poster->spare_sges)
+	if (!poster->cold->spare_sges)
+		poster->cold->spare_sges =
+			calloc((size_t)poster->cold->depth * poster->cold->max_sge, sizeof(*sges));
+	if (!poster->cold->spare_sges)
 		return -ENOMEM;
-	copy->sg_list = &poster->spare_sges[(size_t)index * poster->max_sge];
+	copy->sg_list = &poster->cold->spare_sges[(size_t)index * poster->cold->max_sge];
 	copy->num_sge = 0;
 	for (int i = 0; i < count; i++) {
 		if (sges[i].length)
@@ -393,7 +395,7 @@ static void note_address(enum wr_id_kind kind, struct poster *poster, const stru
 	const uint64_t addr = wr->num_sge ? wr->sg_list->addr : 0;
 
 	if (kind == WR_ID_SHARED)
-		container_of(record, struct shared_record, record)->addr = addr;
+		shared_record_of(record)->addr = addr;
 	else
 		ibal__ring_note(&queue_of(poster)->ring, seq, addr);
 }
@@ -425,25 +427,24 @@ static int name_ah(struct poster *poster, struct ibv_send_wr *copy, uint64_t fir
 
 	if (err)
 		return refuse_ah(poster, err);
-	poster->ahs[poster->ah_count++] = handle;
+	poster->cold->ahs[poster->cold->ah_count++] = handle;
 	ah = state;
-	if (ah->pd->native != poster->pd)
+	if (ah->pd->native != poster->cold->pd)
 		return ibal_set_error(-EXDEV, "cannot post to %s: %s belongs to another PD",
 				      name_of(poster), ibal_obj_name(ah));
-	use = keys_search(&poster->keys, ah_key(handle));
-	use = use ? use : ibal__keys_add(&poster->keys, ah_key(handle));
+	use = keys_search(&poster->cold->keys, ah_key(handle));
+	use = use ? use : ibal__keys_add(&poster->cold->keys, ah_key(handle));
 	if (!use)
 		return -ENOMEM;
-	key_use_begin(use, first, false);
-	note_key(WR_ID_SEND, use, NULL, seq);
+	note_key(WR_ID_SEND, use, NULL, first, seq, false);
 	copy->wr.ud.ah = ah->info.native;
 	return 0;
 }
 
 static void unpin_ahs(struct poster *poster)
 {
-	while (poster->ah_count)
-		ibal_unpin(poster->ahs[--poster->ah_count]);
+	while (poster->cold->ah_count)
+		ibal_unpin(poster->cold->ahs[--poster->cold->ah_count]);
 }
 
 int ibal__post_describe(enum wr_id_kind kind, struct poster *poster, const struct any_wr *wr,
@@ -459,28 +460,27 @@ int ibal__post_describe(enum wr_id_kind kind, struct poster *poster, const struc
 		note_address(kind, poster, wr, record, first + index);
 	for (int i = 0; i < wr->num_sge && names_keys(kind, wr); i++) {
 		const uint32_t lkey = wr->sg_list[i].lkey;
-		struct key_use *use = keys_find(&poster->keys, lkey);
+		struct key_use *use = keys_find(&poster->recent, lkey);
 
-		use = use ? use : ibal__keys_add(&poster->keys, lkey);
+		use = use ? use : ibal__keys_add(&poster->cold->keys, lkey);
 		if (!use)
 			return -ENOMEM;
-		if (kind != WR_ID_SHARED)
-			key_use_begin(use, first, false);
-		note_key(kind, use, record, first + index);
+		note_key(kind, use, record, first, first + index, false);
 	}
 	if (kind == WR_ID_SEND) {
 		const struct ibv_send_wr *send = (const void *)wr;
 		struct ibv_send_wr *send_copy = (void *)copy;
 
-		record->opcode = (enum ibv_wc_opcode)wc_opcodes[send->opcode];
-		record->byte_len = (uint32_t)length_of(wr);
+		record_success(record, status_of(poster, send->send_flags),
+			       (enum ibv_wc_opcode)wc_opcodes[send->opcode],
+			       (uint32_t)length_of(wr));
 		send_copy->wr = send->wr;
 		if (BIT(send->opcode) & NAME_WINDOWS)
 			note_window(poster, send, send_copy, first, index);
 		if (send->opcode == IBV_WR_SEND_WITH_INV &&
 		    has_trait(poster, ADAPTER_INV_KEY_IN_RKEY))
 			send_copy->wr.rdma.rkey = send->invalidate_rkey;
-		if (poster->ahs)
+		if (poster->cold->ahs)
 			err = name_ah(poster, send_copy, first, first + index);
 	}
 	return err ? err : drop_empty_sges(kind, poster, copy, index);
@@ -505,13 +505,13 @@ static void post_probe(struct queue *queue)
 		.wr.rdma.rkey = PROBE_RKEY,
 	};
 
-	if (!poster->can_probe || load_relaxed(&poster->signaled) >= tail ||
+	if (!poster_can_probe(poster) || load_relaxed(&poster->signaled) >= tail ||
 	    load_acquire(&queue->ring.head) == tail)
 		return;
 	store_relaxed(&poster->signaled, tail);
-	store_relaxed(&poster->probed, tail);
+	store_relaxed(&poster->cold->probed, tail);
 	if (ibv_post_send(poster->native, &probe, &bad) || bad)
-		queue->ops->failed(queue, IBV_WC_WR_FLUSH_ERR);
+		cold(queue)->ops->failed(queue, IBV_WC_WR_FLUSH_ERR);
 }
 
 void ibal__post_probe(struct queue *queue)
@@ -538,11 +538,11 @@ void ibal__post_finish(struct queue *queue)
 
 static COLD int refuse_closed(const struct poster *poster)
 {
-	const int err = ibal__dev_check(poster->dev);
+	const int err = ibal__dev_check(poster->cold->dev);
 
 	if (err)
 		return err;
-	if (load_relaxed(&poster->gate) == POSTS_NOT_YET)
+	if (load_relaxed(&poster->cold->gate) == POSTS_NOT_YET)
 		return ibal_set_error(-ENOTCONN, "cannot send on %s yet: link or connect it first",
 				      name_of(poster));
 	return ibal_set_error(-ENOTCONN, "%s has ended, and a QP never reconnects: make another",
@@ -553,19 +553,20 @@ static COLD int refuse_closed(const struct poster *poster)
 static void forget_keys(struct poster *poster, const struct any_wr *wr, uint32_t count,
 			uint64_t first)
 {
-	for (; count && sges_are_sound(wr, poster->max_sge); wr = wr->next, count--) {
+	for (; count && sges_are_sound(wr, poster->cold->max_sge); wr = wr->next, count--) {
 		/* Only a send queue has any. */
-		if (poster->windows.count)
+		if (poster->cold->windows.count)
 			forget_window(poster, (const void *)wr, first);
 		for (int i = 0; i < wr->num_sge; i++) {
-			struct key_use *use = keys_find(&poster->keys, wr->sg_list[i].lkey);
+			struct key_use *use = keys_find(&poster->recent, wr->sg_list[i].lkey);
 
 			if (use)
 				key_use_undo(use, first);
 		}
 	}
-	for (uint32_t i = 0; i < poster->ah_count; i++) {
-		struct key_use *use = keys_search(&poster->keys, ah_key(poster->ahs[i]));
+	for (uint32_t i = 0; i < poster->cold->ah_count; i++) {
+		struct key_use *use =
+			keys_search(&poster->cold->keys, ah_key(poster->cold->ahs[i]));
 
 		if (use)
 			key_use_undo(use, first);
@@ -575,10 +576,10 @@ static void forget_keys(struct poster *poster, const struct any_wr *wr, uint32_t
 int ibal__post_undo(enum wr_id_kind kind, struct poster *poster, const struct any_wr *chain,
 		    uint32_t count, int err)
 {
-	if (kind == WR_ID_SHARED)
-		ibal__shared_undo(shared_of(poster), count);
-	else
+	if (kind != WR_ID_SHARED)
 		forget_keys(poster, chain, count, load_relaxed(&queue_of(poster)->ring.tail));
+	else if (count)
+		ibal__shared_undo(shared_of(poster), count);
 	if (err == -ENOMEM)
 		ibal_set_error(err, "cannot post to %s: out of memory", name_of(poster));
 	return err;
@@ -595,7 +596,7 @@ static bool await_room(struct queue *queue, uint32_t count)
 		return false;
 	/* Poll here, because unsignaled sends give the user no reason to. */
 	if (queue->poster.selective)
-		ibal__cq_reap_without_waiting(queue->cq);
+		ibal__cq_reap_without_waiting(cold(queue)->cq);
 	if (!ibal__cq_await_room(queue, end - queue->ring.depth))
 		return false;
 	if (queue_needs_probe(queue))
@@ -615,27 +616,26 @@ int ibal__post_refuse_full(enum wr_id_kind kind, struct poster *poster, const st
 
 		if (err)
 			return err;
-		if (count == poster->depth)
+		if (count == poster->cold->depth)
 			return ibal_set_error(
 				-EMSGSIZE,
 				"cannot post a chain of more than %u requests to %s: that is its depth",
-				poster->depth, name_of(poster));
+				poster->cold->depth, name_of(poster));
 	}
 	if (kind == WR_ID_SHARED ? ibal__shared_await_room(shared_of(poster), count)
 				 : await_room(queue_of(poster), count)) {
-		counter_add(&poster->refused_full, 1);
+		counter_add(&poster->cold->refused_full, 1);
 		return ibal__fail_with(
 			-EAGAIN,
 			kind == WR_ID_SHARED
 				? "srq %#jx has no room for the chain in its depth of %ju: wait for IBAL_EVENT_WRITABLE"
 				: "qp %#jx has no room for the chain in its depth of %ju: wait for IBAL_EVENT_WRITABLE",
-			poster->handle, poster->depth);
+			poster->cold->handle, poster->cold->depth);
 	}
-	if (count > poster->capacity) {
-		poster->copies = calloc(poster->depth, wr_size(kind));
+	if (count > STACK_COPIES && !poster->copies) {
+		poster->copies = calloc(poster->cold->depth, wr_size(kind));
 		if (!poster->copies)
 			return ibal__post_undo(kind, poster, chain, 0, -ENOMEM);
-		poster->capacity = poster->depth;
 	}
 	return POST_AGAIN;
 }
@@ -656,7 +656,7 @@ static int error_of(int result)
 static int recover_shared(struct poster *poster, const void *copies, const void *bad, int err)
 {
 	ibal__shared_withdraw(shared_of(poster), bad, bad != copies);
-	return bad == copies ? ibal__dev_result(poster->dev, err, "post a receive") : 0;
+	return bad == copies ? ibal__dev_result(poster->cold->dev, err, "post a receive") : 0;
 }
 
 COLD int ibal__post_recover(enum wr_id_kind kind, struct poster *poster, const struct any_wr *chain,
@@ -680,7 +680,7 @@ COLD int ibal__post_recover(enum wr_id_kind kind, struct poster *poster, const s
 		 * The device has taken part of the chain. If bad is NULL, we cannot tell which
 		 * part.
 		 */
-		queue->ops->failed(queue, closed ? IBV_WC_WR_FLUSH_ERR : IBV_WC_GENERAL_ERR);
+		cold(queue)->ops->failed(queue, closed ? IBV_WC_WR_FLUSH_ERR : IBV_WC_GENERAL_ERR);
 		/*
 		 * No probe may follow: its success would imply that of sends that were never
 		 * queued.
@@ -700,11 +700,11 @@ COLD int ibal__post_recover(enum wr_id_kind kind, struct poster *poster, const s
 	store_relaxed(&poster->signaled, load_acquire(&queue->ring.head));
 	ibal__cq_retract(queue, first);
 	if (closed && err == -EINVAL)
-		queue->ops->failed(queue, IBV_WC_WR_FLUSH_ERR);
+		cold(queue)->ops->failed(queue, IBV_WC_WR_FLUSH_ERR);
 	/* A device that is flushing may report a completion before it frees the queue entry. */
-	if (load_acquire(&poster->gate) == POSTS_ENDED)
+	if (load_acquire(&poster->cold->gate) == POSTS_ENDED)
 		return refuse_closed(poster);
-	return ibal__dev_result(poster->dev, err, "post the request");
+	return ibal__dev_result(poster->cold->dev, err, "post the request");
 }
 
 /* ---- Posting any chain ---- */
@@ -712,10 +712,10 @@ COLD int ibal__post_recover(enum wr_id_kind kind, struct poster *poster, const s
 /* The requests are not yet checked, so read no more SGEs than any device accepts. */
 static void trace_chain(enum wr_id_kind kind, const struct poster *poster, const struct any_wr *wr)
 {
-	for (uint32_t left = poster->depth; wr && left; wr = wr->next, left--) {
+	for (uint32_t left = poster->cold->depth; wr && left; wr = wr->next, left--) {
 		const bool has_sges = sges_are_sound(wr, UINT8_MAX) && wr->num_sge;
 
-		ibal__trace(poster->keys.object,
+		ibal__trace(poster->cold->keys.object,
 			    "posting %s: id %#" PRIx64 ", address %#" PRIx64 ", length %" PRIu64,
 			    kind == WR_ID_SEND ? "send" : "receive", wr->wr_id,
 			    has_sges ? (uint64_t)wr->sg_list->addr : 0,
@@ -723,33 +723,13 @@ static void trace_chain(enum wr_id_kind kind, const struct poster *poster, const
 	}
 }
 
-static ALWAYS_INLINE void *copies_of(const struct poster *poster, void *stack)
-{
-	return unlikely(poster->copies) ? poster->copies : stack;
-}
-
-int ibal__post_plain(enum wr_id_kind kind, struct poster *poster, const struct any_wr *chain)
-{
-	struct ibv_send_wr stack[STACK_COPIES];
-	void *copies = copies_of(poster, stack);
-
-	if (kind == WR_ID_SEND)
-		return post_locked(WR_ID_SEND, POST_PLAIN, poster, chain, copies);
-	if (kind == WR_ID_RECV)
-		return post_locked(WR_ID_RECV, POST_PLAIN, poster, chain, copies);
-	return post_locked(WR_ID_SHARED, POST_PLAIN, poster, chain, copies);
-}
-
 static NOINLINE int post_any(enum wr_id_kind kind, struct poster *poster,
 			     const struct any_wr *chain)
 {
-	struct ibv_send_wr stack[STACK_COPIES];
-	void *copies = copies_of(poster, stack);
-
-	if (unlikely(load_acquire(&poster->gate) != POSTS_OPEN))
+	if (unlikely(load_acquire(&poster->cold->gate) != POSTS_OPEN))
 		return refuse_closed(poster);
-	return kind == WR_ID_SEND ? post_locked(WR_ID_SEND, POST_ANY, poster, chain, copies)
-				  : post_locked(kind, POST_ANY, poster, chain, copies);
+	return kind == WR_ID_SEND ? post_chain(WR_ID_SEND, COPY_ANY, poster, chain)
+				  : post_chain(kind, COPY_ANY, poster, chain);
 }
 
 int ibal__post(enum wr_id_kind kind, struct poster *poster, const void *chain)

@@ -1,46 +1,28 @@
 /*
  * Posting, to send queues, receive queues and SRQs alike. One pass over the chain checks each work
- * request, records it, notes its keys and copies it under a wr_id of ours. Then the device gets the
- * copies in one call. A post never rereads a request that the device has.
+ * request, records it and notes its keys. Then the device gets the whole chain at once. A post
+ * never rereads a request that the device has.
  *
- * The kind of queue and the form of the loop are constants wherever it is inlined, so a post pays
+ * The kind of queue and the form of the post are constants wherever it is inlined, so a post pays
  * only for what it uses.
  */
 #ifndef AL_VERBS_POST_H
 #define AL_VERBS_POST_H
 
-#include <string.h>
+#include <limits.h>
 
 #include "al/verbs/cq.h"
+#include "al/verbs/handover.h"
 #include "al/verbs/shared_queue.h"
 #include "al/verbs/shortcut.h"
 #include "complib/usdt.h"
 
 #define STACK_COPIES 32
-#define PLAIN_FLAGS ((unsigned)(IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED))
-/* Nothing has been posted: try the chain again with POST_ANY. */
+/* Nothing has been posted: try the chain again, by the next slower path. */
 #define POST_AGAIN 1
 
-/*
- * A plain request has one non-empty SGE, with a key that the queue has seen before, and passes the
- * inline checks. The first two forms call nothing but the device, and return POST_AGAIN for any
- * other request or for a full queue.
- */
-enum post_form {
-	POST_ONE_PLAIN,
-	POST_PLAIN,
-	POST_ANY,
-};
-
-/* Both kinds of work request begin with the four fields of a receive. */
-struct __attribute__((may_alias)) any_wr {
-	uint64_t wr_id;
-	struct any_wr *next;
-	struct ibv_sge *sg_list;
-	int num_sge;
-};
-
-/* For a poster whose dev, type, depth and max_sge are set. object is the state of the QP or SRQ. */
+/* For a poster whose lock, dev, type, depth and max_sge are set. object is the state of the QP or
+ * SRQ. */
 void ibal__poster_init(struct poster *poster, const void *object, bool single_threaded);
 /* After that, for a send queue. */
 void ibal__poster_init_sends(struct poster *poster);
@@ -71,8 +53,6 @@ void ibal__post_finish(struct queue *queue);
 
 /* The rest is for the inline functions below. */
 
-/* post_chain() with POST_PLAIN. */
-int ibal__post_plain(enum wr_id_kind kind, struct poster *poster, const struct any_wr *chain);
 /* Checks any request, and completes its record and its copy. index is its place in the chain. */
 int ibal__post_describe(enum wr_id_kind kind, struct poster *poster, const struct any_wr *wr,
 			struct ibv_wc *record, struct any_wr *copy, uint32_t index);
@@ -99,224 +79,281 @@ static ALWAYS_INLINE struct shared_queue *shared_of(struct poster *poster)
 	return container_of(poster, struct shared_queue, poster);
 }
 
-static ALWAYS_INLINE size_t wr_size(enum wr_id_kind kind)
-{
-	return kind == WR_ID_SEND ? sizeof(struct ibv_send_wr) : sizeof(struct ibv_recv_wr);
-}
-
-/* ibal__post_undo(), with no call where there is nothing to do. */
-static ALWAYS_INLINE int undo(enum wr_id_kind kind, struct poster *poster,
-			      const struct any_wr *chain, uint64_t count, int err)
-{
-	return count || err < 0 ? ibal__post_undo(kind, poster, chain, (uint32_t)count, err) : err;
-}
-
-/*
- * The fields that the inline checks use. They are read once, since the compiler cannot rule out
- * aliasing.
- */
-struct plain_wr {
-	uint32_t length, lkey;
-	unsigned opcode, flags;
-};
-
-/* The checks that most requests need. */
-static ALWAYS_INLINE bool read_plain(enum wr_id_kind kind, const struct poster *poster,
-				     const struct any_wr *wr, uint32_t opcodes,
-				     struct plain_wr *plain)
-{
-	const struct ibv_send_wr *send = (const struct ibv_send_wr *)wr;
-	const struct ibv_sge *sge = wr->sg_list;
-
-	plain->flags = kind == WR_ID_SEND ? send->send_flags : 0;
-	if (unlikely(wr->num_sge != 1) || unlikely(!sge))
-		return false;
-	plain->length = sge->length;
-	plain->lkey = sge->lkey;
-	if (kind != WR_ID_SEND)
-		return likely(opcodes & 1) && likely(plain->length);
-	plain->opcode = send->opcode;
-	/* The four flags that we know are the low bits, so one test bounds them and the opcode. */
-	if (unlikely((plain->opcode | plain->flags) > (PLAIN_FLAGS | IBV_SEND_INLINE)) ||
-	    unlikely(!(opcodes >> plain->opcode & 1)))
-		return false;
-	/* A length of 0 wraps round. */
-	if (plain->flags & IBV_SEND_INLINE)
-		return likely(plain->opcode != IBV_WR_RDMA_READ) &&
-		       likely(plain->length - 1 < poster->max_inline);
-	return likely(plain->length - 1 < poster->max_message);
-}
-
-/* Records that request seq uses the key. */
+/* Records that request seq uses the key. first and once are as for key_use_begin(). */
 static ALWAYS_INLINE void note_key(enum wr_id_kind kind, struct key_use *use, struct ibv_wc *record,
-				   uint64_t seq)
+				   uint64_t first, uint64_t seq, const bool once)
 {
 	if (kind == WR_ID_SHARED) {
-		struct shared_record *shared = container_of(record, struct shared_record, record);
+		struct shared_record *shared = shared_record_of(record);
 
 		shared->keys[shared->key_count++] = use;
 		counter_add(&use->last, 1);
 	} else {
+		key_use_begin(use, first, once);
 		store_release(&use->last, seq + 1);
 	}
 }
 
-/* The last key that this post looked up, so that a chain with one key searches only once. */
-struct last_key {
-	uint64_t lkey;
-	struct key_use *use;
-};
-
-/* Checks a plain request, notes its key and completes its record. Returns false for any other. */
-static ALWAYS_INLINE bool describe_plain(enum wr_id_kind kind, struct poster *poster,
-					 const struct any_wr *wr, uint32_t opcodes,
-					 struct plain_wr *plain, struct last_key *last,
-					 struct ibv_wc *record, uint64_t first, uint64_t seq,
-					 const bool one)
+/* The number that the next request will have. */
+static ALWAYS_INLINE uint64_t next_seq(enum wr_id_kind kind, struct poster *poster)
 {
-	if (unlikely(!read_plain(kind, poster, wr, opcodes, plain)))
-		return false;
-	if (likely(!(plain->flags & IBV_SEND_INLINE))) {
-		if (plain->lkey != last->lkey) {
-			last->use = keys_find(&poster->keys, plain->lkey);
-			if (unlikely(!last->use))
-				return false;
-			last->lkey = plain->lkey;
-			if (kind != WR_ID_SHARED)
-				key_use_begin(last->use, first, one);
-		}
-		note_key(kind, last->use, record, seq);
-	}
-	if (kind == WR_ID_SEND) {
-		record->opcode = (enum ibv_wc_opcode)wc_opcodes[plain->opcode];
-		record->byte_len = plain->length;
-	}
-	return true;
+	return load_relaxed(kind == WR_ID_SHARED ? &shared_of(poster)->published
+						 : &queue_of(poster)->ring.tail);
 }
 
-/* Skips the end of a send, which is only for atomics and binds: ibal__post_describe() copies it. */
-static ALWAYS_INLINE void copy_request(enum wr_id_kind kind, struct any_wr *copy,
-				       const struct any_wr *wr)
+static ALWAYS_INLINE uint64_t issue_wr_id(enum wr_id_kind kind, struct poster *poster,
+					  struct ibv_wc *record, uint64_t seq)
 {
-	const size_t end = kind == WR_ID_SEND ? offsetof(struct ibv_send_wr, wr.atomic.rkey)
-					      : sizeof(struct ibv_recv_wr);
-
-	memcpy(&copy->sg_list, &wr->sg_list, end - offsetof(struct any_wr, sg_list));
+	return kind == WR_ID_SHARED ? shared_record_issue(shared_record_of(record), seq)
+				    : ring_wr_id(&queue_of(poster)->ring, seq);
 }
 
-static ALWAYS_INLINE int post_to_device(enum wr_id_kind kind, void *native, void *copies,
-					void **bad)
+static ALWAYS_INLINE ibal_obj_t handle_of(enum wr_id_kind kind, struct poster *poster)
 {
-	if (kind == WR_ID_SEND)
-		return ibv_post_send(native, copies, (struct ibv_send_wr **)bad);
-	if (kind == WR_ID_RECV)
-		return ibv_post_recv(native, copies, (struct ibv_recv_wr **)bad);
-	return ibv_post_srq_recv(native, copies, (struct ibv_recv_wr **)bad);
+	return kind == WR_ID_SHARED ? shared_of(poster)->cold.handle : queue_of(poster)->handle;
 }
 
-/*
- * Under the post lock. copies has room for poster->capacity requests, or with POST_ONE_PLAIN for
- * one. selective is poster->selective.
- */
-static ALWAYS_INLINE int post_chain(const enum wr_id_kind kind, const enum post_form form,
-				    const bool selective, struct poster *poster,
-				    const struct any_wr *chain, struct any_wr *copies)
+/* Publishes the requests below end, for the device is about to get them. last is the last one's
+ * record. */
+static ALWAYS_INLINE void publish(enum wr_id_kind kind, struct poster *poster,
+				  const struct any_wr *chain, struct ibv_wc *last, uint64_t end)
 {
-	const bool one = form == POST_ONE_PLAIN, is_shared = kind == WR_ID_SHARED;
-	struct shared_queue *const shared = shared_of(poster);
-	struct ring *const ring = &queue_of(poster)->ring;
-	const uint32_t opcodes = load_acquire(&poster->plain_opcodes);
-	const uint64_t first = is_shared ? shared->next_seq : load_relaxed(&ring->tail);
-	const uint64_t full =
-		is_shared ? first + shared_room(shared) : load_acquire(&ring->head) + ring->depth;
-	const uint64_t limit = one ? full : first + min_size(full - first, poster->capacity);
-	uint64_t seq = first, signaled = selective ? load_relaxed(&poster->signaled) : 0;
-	struct list *place = is_shared ? &shared->stash : NULL;
-	struct last_key last = { .lkey = NO_KEY };
-	struct ibv_wc *record = is_shared ? NULL : ring_record(ring, first);
-	uint64_t wr_id = is_shared ? 0 : ring_wr_id(ring, first);
-	struct any_wr *copy = copies;
-	void *bad = NULL;
-	int err = POST_AGAIN;
-
-	for (const struct any_wr *wr = chain;; copy = copy->next) {
-		struct plain_wr plain;
-
-		if (unlikely(seq == limit) && form == POST_ANY)
-			return ibal__post_refuse_full(kind, poster, chain, (uint32_t)(seq - first));
-		if (unlikely(seq == limit))
-			return undo(kind, poster, chain, seq - first, POST_AGAIN);
-		if (is_shared) {
-			if (unlikely(place->next == &shared->stash) &&
-			    (form != POST_ANY || (err = ibal__shared_restock(shared))))
-				return undo(kind, poster, chain, seq - first, err);
-			place = place->next;
-			record = shared_record_begin(shared_record_at(place));
-		}
-
-		if (likely(describe_plain(kind, poster, wr, opcodes, &plain, &last, record, first,
-					  seq, one))) {
-			copy_request(kind, copy, wr);
-		} else if (form == POST_ANY) {
-			last.lkey = NO_KEY;
-			copy_request(kind, copy, wr);
-			err = ibal__post_describe(kind, poster, wr, record, copy,
-						  (uint32_t)(seq - first));
-			if (err)
-				return undo(kind, poster, chain, seq - first + 1, err);
-		} else {
-			return undo(kind, poster, chain, seq - first, POST_AGAIN);
-		}
-		record->wr_id = wr->wr_id;
-		if (kind != WR_ID_SEND)
-			record->opcode = IBV_WC_RECV;
-		copy->wr_id = is_shared ? shared_record_issue(shared_record_at(place), seq) : wr_id;
-		wr = one ? NULL : wr->next;
-		seq++;
-
-		if (kind == WR_ID_SEND) {
-			const bool silent = selective && !(plain.flags & IBV_SEND_SIGNALED);
-
-			if (selective)
-				record->status = silent ? RECORD_SILENT : IBV_WC_SUCCESS;
-			/* A post may end unsignaled only if a probe can follow it, and fits. */
-			if (!silent || seq - signaled >= poster->signal_every ||
-			    (!wr && (!poster->can_probe || seq == full))) {
-				((struct ibv_send_wr *)copy)->send_flags =
-					plain.flags | IBV_SEND_SIGNALED;
-				signaled = seq;
-			}
-		}
-		if (!wr)
-			break;
-		copy->next = (struct any_wr *)((char *)copy + wr_size(kind));
-		wr_id += RING_WR_ID_STEP;
-		if (!is_shared)
-			record = likely(seq & ring->mask) ? record + 1 : ring->records;
-	}
-	copy->next = NULL;
-
-	if (selective)
-		store_relaxed(&poster->signaled, signaled);
-	if (is_shared)
-		ibal__shared_publish(shared, place, (uint32_t)(seq - first));
+	if (kind == WR_ID_SHARED)
+		shared_publish(shared_of(poster), &shared_record_of(last)->link, end);
 	else
-		store_release(&ring->tail, seq);
-	USDT(post, poster->handle, kind, chain);
-	test_hook(HOOK_POST_RECORDED, poster->handle);
-	err = post_to_device(kind, poster->native, copies, &bad);
+		store_release(&queue_of(poster)->ring.tail, end);
+	USDT(post, handle_of(kind, poster), kind, chain);
+	test_hook(HOOK_POST_RECORDED, handle_of(kind, poster));
+}
+
+static ALWAYS_INLINE int submit_copies(enum wr_id_kind kind, struct poster *poster, void *native,
+				       const struct any_wr *chain, struct any_wr *copies)
+{
+	void *bad = NULL;
+	const int err = post_to_device(kind, native, copies, &bad);
+
 	if (unlikely(err) || unlikely(bad))
 		return ibal__post_recover(kind, poster, chain, copies, err, bad);
-	test_hook(HOOK_POST_DONE, poster->handle);
+	test_hook(HOOK_POST_DONE, handle_of(kind, poster));
 	return 0;
 }
 
-static ALWAYS_INLINE int post_locked(const enum wr_id_kind kind, const enum post_form form,
-				     struct poster *poster, const void *chain, void *copies)
+/* Ends an ibv_wr_start(). The device takes the whole chain or none of it. */
+static ALWAYS_INLINE int submit_built(struct poster *poster, struct ibv_qp_ex *qp,
+				      const struct any_wr *chain)
 {
-	if (kind == WR_ID_SEND && poster->selective)
-		return post_chain(kind, form, true, poster, chain, copies);
-	return post_chain(kind, form, false, poster, chain, copies);
+	const int err = ibv_wr_complete(qp);
+
+	if (unlikely(err))
+		return ibal__post_recover(WR_ID_SEND, poster, chain, chain, err, chain);
+	test_hook(HOOK_POST_DONE, handle_of(WR_ID_SEND, poster));
+	return 0;
+}
+
+/* Gives the device a single plain request, with this wr_id, and if it is a send, these flags. */
+static ALWAYS_INLINE int submit_one(enum wr_id_kind kind, struct poster *poster, void *native,
+				    const struct any_wr *wr, uint64_t wr_id, unsigned flags)
+{
+	struct ibv_send_wr copy;
+
+	if (kind == WR_ID_SEND && likely(poster->builds)) {
+		struct ibv_qp_ex *qp = native;
+
+		qp->wr_id = wr_id;
+		qp->wr_flags = flags;
+		ibv_wr_start(qp);
+		build_send(qp, as_send(wr));
+		return submit_built(poster, qp, wr);
+	}
+	copy.wr_id = wr_id;
+	copy.next = NULL;
+	copy_request(kind, (struct any_wr *)&copy, wr);
+	if (kind == WR_ID_SEND)
+		copy.send_flags = flags;
+	return submit_copies(kind, poster, native, wr, (struct any_wr *)&copy);
+}
+
+/* Gives the device a chain of plain sends, which are the requests from first to end. */
+static ALWAYS_INLINE int build_chain(struct poster *poster, const struct any_wr *chain,
+				     uint64_t first, uint64_t end, bool fills)
+{
+	struct ibv_qp_ex *const qp = poster->native;
+	uint64_t unsignaled = first - load_relaxed(&poster->signaled);
+	uint64_t wr_id = ring_wr_id(&queue_of(poster)->ring, first);
+	const struct ibv_send_wr *wr = as_send(chain);
+
+	ibv_wr_start(qp);
+	do {
+		qp->wr_id = wr_id;
+		qp->wr_flags = device_flags(poster, wr->send_flags, &unsignaled, !wr->next, fills);
+		build_send(qp, wr);
+		wr_id += RING_WR_ID_STEP;
+	} while ((wr = wr->next));
+	store_relaxed(&poster->signaled, end - unsignaled);
+	return submit_built(poster, qp, chain);
+}
+
+/*
+ * post_chain() for a single plain request, which has nothing to undo. It returns POST_AGAIN for any
+ * other request, or if the queue is full. native is the poster's, which the caller may have to hand
+ * sooner.
+ */
+static ALWAYS_INLINE int post_one(const enum wr_id_kind kind, struct poster *poster, void *native,
+				  const struct any_wr *wr)
+{
+	struct plain plain;
+	struct ibv_wc *record;
+	bool fills = false;
+	uint64_t seq, wr_id;
+
+	if (!check_plain(kind, poster, wr, &plain))
+		return POST_AGAIN;
+	seq = next_seq(kind, poster);
+	record = kind == WR_ID_SHARED
+			 ? shared_claim(shared_of(poster))
+			 : ring_claim(&queue_of(poster)->ring, seq, kind == WR_ID_SEND, &fills);
+	if (unlikely(!record))
+		return POST_AGAIN;
+	if (likely(plain.use))
+		note_key(kind, plain.use, record, seq, seq, true);
+	record_plain(kind, record, wr, &plain, status_of(poster, plain.flags));
+	wr_id = issue_wr_id(kind, poster, record, seq);
+	if (kind == WR_ID_SEND) {
+		uint64_t unsignaled = seq - load_relaxed(&poster->signaled);
+
+		plain.flags = device_flags(poster, plain.flags, &unsignaled, true, fills);
+		if (!unsignaled)
+			store_relaxed(&poster->signaled, seq + 1);
+	}
+	seq++;
+	publish(kind, poster, wr, record, seq);
+	return submit_one(kind, poster, native, wr, wr_id, plain.flags);
+}
+
+/*
+ * The first two call nothing but the device, and return POST_AGAIN for a request that is not plain,
+ * or if the queue is full.
+ */
+enum chain_form {
+	BUILD_PLAIN, /* for a poster that builds */
+	COPY_PLAIN,
+	COPY_ANY,
+};
+
+/* A place in a chain: a request, and where its record and its copy go. */
+struct cursor {
+	const struct any_wr *wr;
+	struct ibv_wc *record;
+	struct any_wr *copy;
+};
+
+/*
+ * Takes a plain request, and as many of those after it as are alike, up to "most" in all. Most
+ * chains are one such run, perhaps with another request at the end. It leaves the cursor at the
+ * last of them, and returns how many.
+ */
+static ALWAYS_INLINE uint64_t take_run(const enum wr_id_kind kind, const enum chain_form form,
+				       struct cursor *at, struct plain *plain,
+				       enum ibv_wc_status status, uint64_t wr_id, uint64_t most)
+{
+	const struct ibv_wc *const first = at->record, *const last = first + most - 1;
+
+	for (;; wr_id += RING_WR_ID_STEP) {
+		const struct any_wr *next = at->wr->next;
+
+		record_plain(kind, at->record, at->wr, plain, status);
+		if (form != BUILD_PLAIN)
+			copy_in_chain(kind, at->copy, at->wr, wr_id);
+		if (kind == WR_ID_SHARED || unlikely(!next) || unlikely(at->record == last) ||
+		    !check_alike(kind, next, plain))
+			return (uint64_t)(at->record - first) + 1;
+		at->wr = next;
+		at->record++;
+		if (form != BUILD_PLAIN)
+			at->copy = copy_after(kind, at->copy);
+	}
+}
+
+/* Posts a chain, under the post lock. */
+static ALWAYS_INLINE int post_chain(const enum wr_id_kind kind, const enum chain_form form,
+				    struct poster *poster, const struct any_wr *chain)
+{
+	struct ibv_send_wr stack[STACK_COPIES];
+	struct any_wr *const copies = unlikely(poster->copies) ? poster->copies : (void *)stack;
+	struct shared_queue *const shared = shared_of(poster);
+	const struct ring *const ring = &queue_of(poster)->ring;
+	const uint64_t first = next_seq(kind, poster);
+	const uint64_t room = kind == WR_ID_SHARED ? shared_room(shared) : ring_room(ring, first);
+	const uint64_t limit = first + (form == BUILD_PLAIN || unlikely(poster->copies)
+						? room
+						: min_size(room, STACK_COPIES));
+	struct list *place = kind == WR_ID_SHARED ? &shared->stash : NULL;
+	struct cursor at = { .wr = chain, .copy = copies };
+	unsigned common_flags = UINT_MAX;
+	uint64_t seq = first;
+	int err = POST_AGAIN;
+
+	for (;;) {
+		struct plain plain;
+
+		if (unlikely(seq == limit) && form == COPY_ANY)
+			return ibal__post_refuse_full(kind, poster, chain, (uint32_t)(seq - first));
+		if (unlikely(seq == limit))
+			goto undo;
+		if (kind == WR_ID_SHARED) {
+			if (unlikely(place->next == &shared->stash) &&
+			    (form != COPY_ANY || (err = ibal__shared_restock(shared))))
+				goto undo;
+			place = place->next;
+		}
+		at.record = kind == WR_ID_SHARED ? shared_record_begin(shared_record_at(place))
+						 : ring_place(ring, seq);
+		if (likely(check_plain(kind, poster, at.wr, &plain))) {
+			/* A run ends where the ring wraps. */
+			const uint64_t most =
+				kind == WR_ID_SHARED
+					? 1
+					: min_size(limit - seq, ring_until_wrap(ring, seq));
+
+			seq += take_run(kind, form, &at, &plain, status_of(poster, plain.flags),
+					issue_wr_id(kind, poster, at.record, seq), most);
+			if (likely(plain.use))
+				note_key(kind, plain.use, at.record, first, seq - 1, false);
+		} else if (form == COPY_ANY) {
+			at.record->wr_id = at.wr->wr_id;
+			copy_in_chain(kind, at.copy, at.wr,
+				      issue_wr_id(kind, poster, at.record, seq));
+			err = ibal__post_describe(kind, poster, at.wr, at.record, at.copy,
+						  (uint32_t)(seq++ - first));
+			if (err)
+				goto undo;
+		} else {
+			goto undo;
+		}
+		common_flags &= plain.flags;
+		at.wr = at.wr->next;
+		if (!at.wr)
+			break;
+		if (form != BUILD_PLAIN)
+			at.copy = copy_after(kind, at.copy);
+	}
+
+	if (form == BUILD_PLAIN) {
+		publish(kind, poster, chain, at.record, seq);
+		return build_chain(poster, chain, first, seq, seq - first == room);
+	}
+	at.copy->next = NULL;
+	if (kind == WR_ID_SEND)
+		store_relaxed(&poster->signaled,
+			      common_flags & IBV_SEND_SIGNALED
+				      ? seq
+				      : seq - signal_copies(poster, (void *)copies, first,
+							    seq - first == room));
+	publish(kind, poster, chain, at.record, seq);
+	return submit_copies(kind, poster, poster->native, chain, copies);
+
+undo:
+	return ibal__post_undo(kind, poster, chain, (uint32_t)(seq - first), err);
 }
 
 static inline struct biased_lock *lock_of_poster(void *poster)
@@ -324,32 +361,43 @@ static inline struct biased_lock *lock_of_poster(void *poster)
 	return ((struct poster *)poster)->lock;
 }
 
-#define POST_CALL(class, type, member)                                                \
-	.cls = &(class), .offset = offsetof(type, member), .lock_of = lock_of_poster, \
-	.entry = ENTRY_FOR_LEAF
+static inline void *native_of_poster(const void *poster)
+{
+	return ((const struct poster *)poster)->native;
+}
+
+#define POST_CALL(class, poster_of)                                         \
+	.cls = &(class), .part_of = (poster_of), .lock_of = lock_of_poster, \
+	.native_of = native_of_poster, .entry = ENTRY_FOR_LEAF
+
+/* Each belongs in a function of its own, so that it saves only the registers that it needs. */
+enum post_form {
+	ONE_BY_MEMO, /* a single request, by a handle that the thread has a memo of */
+	ONE_BY_SEARCH,
+	CHAIN,
+};
 
 /* The fast path of a public post call, for plain requests. It may return POST_AGAIN. */
-static ALWAYS_INLINE int post_by_shortcut(const enum wr_id_kind kind, const struct call *call,
-					  ibal_obj_t handle, const struct any_wr *chain)
+static ALWAYS_INLINE int post_by_shortcut(const enum wr_id_kind kind, const enum post_form form,
+					  const struct call *call, ibal_obj_t handle,
+					  const struct any_wr *chain)
 {
 	const struct pin_ctx ctx = pin_ctx_for(handle);
-	const struct pin_memo *memo = likely(chain) ? shortcut_enter(call, ctx) : NULL;
+	const struct pin_memo *memo = shortcut_enter(call, ctx, form != ONE_BY_MEMO);
 	struct cq *occupied = NULL;
-	struct poster *poster;
 	int result;
 
 	if (unlikely(!memo))
 		return POST_AGAIN;
-	poster = memo->part;
-	if (SANITIZING && kind != WR_ID_SHARED && !cq_try_enter(queue_of(poster)->cq, &occupied)) {
+	if (SANITIZING && kind != WR_ID_SHARED &&
+	    !cq_try_enter(cold(queue_of(memo->part))->cq, &occupied))
 		result = POST_AGAIN;
-	} else if (likely(!chain->next)) {
-		struct ibv_send_wr copy;
-
-		result = post_locked(kind, POST_ONE_PLAIN, poster, chain, &copy);
-	} else {
-		result = ibal__post_plain(kind, poster, chain);
-	}
+	else if (form != CHAIN)
+		result = post_one(kind, memo->part, memo->native, chain);
+	else if (kind == WR_ID_SEND && ((struct poster *)memo->part)->builds)
+		result = post_chain(kind, BUILD_PLAIN, memo->part, chain);
+	else
+		result = post_chain(kind, COPY_PLAIN, memo->part, chain);
 	cq_leave(&occupied);
 	biased_unlock(memo->guard);
 	reserved_unpin(ctx, ENTRY_FOR_LEAF, memo->slot);

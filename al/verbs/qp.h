@@ -52,7 +52,8 @@ struct qp_peer {
 };
 
 struct qp {
-	struct queue sq, rq;
+	struct queue *sq, *rq;
+	struct queue_cold cold_queues[2];
 
 	struct ibv_qp *native;
 	struct ibv_pd *parent_domain; /* if it is in its send CQ's thread domain */
@@ -109,7 +110,7 @@ struct qp {
 
 static inline struct qp *qp_of(struct queue *queue)
 {
-	return (struct qp *)(uintptr_t)queue->poster.keys.object;
+	return (struct qp *)(uintptr_t)queue->poster.cold->keys.object;
 }
 
 static inline const char *qp_type_name(enum ibv_qp_type type)

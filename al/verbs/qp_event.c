@@ -4,7 +4,7 @@
 void ibal__qp_raise(struct qp *qp, enum qp_event event)
 {
 	atomic_fetch_or(&qp->events, (unsigned)event);
-	ibal__cq_announce(&qp->rq);
+	ibal__cq_announce(qp->rq);
 }
 
 void ibal__qp_addr_changed(struct qp *qp)
@@ -14,8 +14,8 @@ void ibal__qp_addr_changed(struct qp *qp)
 
 void ibal__qp_pause(struct qp *qp, bool paused)
 {
-	ibal__cq_pause(&qp->sq, paused);
-	ibal__cq_pause(&qp->rq, paused);
+	ibal__cq_pause(qp->sq, paused);
+	ibal__cq_pause(qp->rq, paused);
 }
 
 static void release_results(struct qp *const *qp)

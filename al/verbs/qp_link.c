@@ -84,12 +84,12 @@ static int describe(struct qp *qp, bool may_change, struct local_end *local)
 		.fabric = fabric_of(qp->dev, &source.gid),
 		.type = qp->type,
 		.qkey = qp->qkey,
-		.qp_num = qp->sq.poster.qp_num,
+		.qp_num = qp->sq->poster.cold->qp_num,
 		/*
 		 * Far from that of any earlier QP with this number, whose packets may still be in
 		 * flight.
 		 */
-		.psn = (uint32_t)hash_mix(qp->sq.handle ^ (uintptr_t)qp) & QP_24_BITS,
+		.psn = (uint32_t)hash_mix(qp->sq->handle ^ (uintptr_t)qp) & QP_24_BITS,
 		.lid = source.lid,
 		.mtu = source.mtu,
 		.responder_resources = qp->path.responder_resources,

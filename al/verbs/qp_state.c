@@ -51,11 +51,11 @@ static bool move(struct qp *qp, enum qp_state to)
 		return false;
 	store_release(&qp->state, to);
 	if (to == QP_RTS)
-		ibal__poster_set_gate(&qp->sq.poster, POSTS_OPEN);
+		ibal__poster_set_gate(&qp->sq->poster, POSTS_OPEN);
 	if (to == QP_ENDING) {
 		qp->ended_in = from;
-		ibal__poster_set_gate(&qp->sq.poster, POSTS_ENDED);
-		ibal__poster_set_gate(&qp->rq.poster, POSTS_ENDED);
+		ibal__poster_set_gate(&qp->sq->poster, POSTS_ENDED);
+		ibal__poster_set_gate(&qp->rq->poster, POSTS_ENDED);
 	}
 	return true;
 }
@@ -157,8 +157,8 @@ static bool note_error(struct qp *qp, const struct queue *queue, enum ibv_wc_sta
 	noted = load_relaxed(&qp->state) < QP_ENDING;
 	if (noted && (!qp->unchecked_error || qp->unchecked_error == IBV_WC_WR_FLUSH_ERR))
 		qp->unchecked_error = status;
-	if (noted && queue == &qp->sq)
-		ibal__poster_set_suspect(&qp->sq.poster, true);
+	if (noted && queue == qp->sq)
+		ibal__poster_set_suspect(&qp->sq->poster, true);
 	lock_release(&qp->state_lock);
 	if (noted)
 		ibal_task_defer(&qp->task);
@@ -221,9 +221,9 @@ void ibal__qp_async_event(void *state, enum ibv_event_type type)
 
 static void reap(const struct qp *qp)
 {
-	ibal__cq_reap(qp->sq.cq);
-	if (qp->rq.cq != qp->sq.cq)
-		ibal__cq_reap(qp->rq.cq);
+	ibal__cq_reap(cold(qp->sq)->cq);
+	if (cold(qp->rq)->cq != cold(qp->sq)->cq)
+		ibal__cq_reap(cold(qp->rq)->cq);
 }
 
 static bool device_has_requests(struct qp *qp)
@@ -232,7 +232,7 @@ static bool device_has_requests(struct qp *qp)
 	if (qp->srq && qp->ended_in != QP_INIT && !qp->last_wqe &&
 	    !(qp->dev->adapter.traits & ADAPTER_NO_LAST_WQE))
 		return true;
-	return ibal__cq_is_pending(&qp->sq) || ibal__cq_is_pending(&qp->rq);
+	return ibal__cq_is_pending(qp->sq) || ibal__cq_is_pending(qp->rq);
 }
 
 /*
@@ -279,9 +279,9 @@ static int hang_up(struct qp *qp, bool closed)
 	if (wait_ms)
 		return wait_ms;
 	/* A request that is posted in the error state may never complete. */
-	if (!closed || qp->sq.poster.can_probe) {
-		ibal__post_finish(&qp->sq);
-		ibal__post_finish(&qp->rq);
+	if (!closed || poster_can_probe(&qp->sq->poster)) {
+		ibal__post_finish(qp->sq);
+		ibal__post_finish(qp->rq);
 	}
 	if (!qp->connection)
 		return NO_TIMER;
@@ -347,14 +347,14 @@ static int await_flush(struct qp *qp, bool closed)
 		lock_and_move(qp, QP_DESTROYING);
 		return NO_TIMER;
 	}
-	ibal__cq_flush_all(&qp->sq);
-	ibal__cq_flush_all(&qp->rq);
+	ibal__cq_flush_all(qp->sq);
+	ibal__cq_flush_all(qp->rq);
 	/*
 	 * A device can receive before we learn that it is connected. The user never saw a
 	 * connection, so flush those receives.
 	 */
 	if (qp->connection && !qp->was_connected) {
-		ibal__cq_void(&qp->rq);
+		ibal__cq_void(qp->rq);
 		ibal__qp_pause(qp, false);
 	}
 	lock_and_move(qp, QP_RETURNING);
@@ -364,7 +364,7 @@ static int await_flush(struct qp *qp, bool closed)
 /* With IBAL_CQ_POLL it is enough that the results are ready to poll. */
 static bool awaits_handlers(struct queue *queue)
 {
-	return queue->cq->mode != IBAL_CQ_POLL && ibal__cq_await_all(queue);
+	return cold(queue)->cq->mode != IBAL_CQ_POLL && ibal__cq_await_all(queue);
 }
 
 static int step(struct qp *qp, bool closed)
@@ -380,7 +380,7 @@ static int step(struct qp *qp, bool closed)
 	case QP_ENDED:
 		if (closed)
 			lock_and_move(qp, QP_DESTROYING);
-		else if (!awaits_handlers(&qp->sq) && !awaits_handlers(&qp->rq) &&
+		else if (!awaits_handlers(qp->sq) && !awaits_handlers(qp->rq) &&
 			 lock_and_move(qp, QP_ENDED))
 			ibal__qp_raise(qp, QP_EVENT_DISCONNECTED);
 		return NO_TIMER;
@@ -406,14 +406,14 @@ static int advance(struct qp *qp, enum qp_state goal, bool closed)
  */
 static void push_silent_sends(struct qp *qp, unsigned reasons)
 {
-	ibal__post_probe(&qp->sq);
-	if (ibal__cq_needs_reaping(&qp->sq))
-		ibal__cq_reap(qp->sq.cq);
+	ibal__post_probe(qp->sq);
+	if (ibal__cq_needs_reaping(qp->sq))
+		ibal__cq_reap(cold(qp->sq)->cq);
 	if (!(reasons & IBAL_TASK_TIMER))
 		qp->reap_delay_ms = 1;
 	else if (qp->reap_delay_ms < MOST_DELAY_MS)
 		qp->reap_delay_ms *= 2;
-	if (ibal__cq_needs_reaping(&qp->sq))
+	if (ibal__cq_needs_reaping(qp->sq))
 		ibal_task_set_timer(&qp->task, qp->reap_delay_ms);
 }
 
@@ -442,7 +442,7 @@ static void recover(struct qp *qp)
 		fail(qp, unchecked_error);
 	lock_acquire(&qp->state_lock);
 	if (!qp->unchecked_error)
-		ibal__poster_set_suspect(&qp->sq.poster, false);
+		ibal__poster_set_suspect(&qp->sq->poster, false);
 	lock_release(&qp->state_lock);
 }
 
@@ -502,9 +502,9 @@ int ibal__qp_await_sends(struct qp *qp, uint64_t seq, struct waiter *waiter, voi
 	int delay_ms = 1;
 	bool stopped;
 
-	if (ibal__cq_await(&qp->sq, waiter, seq))
+	if (ibal__cq_await(qp->sq, waiter, seq))
 		return ibal_obj_wait(state, NO_TIMER, "a request that names it");
-	if (load_acquire(&qp->sq.ring.retired) >= seq)
+	if (load_acquire(&qp->sq->ring.retired) >= seq)
 		return 0;
 	/* The QP is closing, so take the first steps of its teardown now. */
 	end_by_destroy(qp);
@@ -518,8 +518,9 @@ int ibal__qp_await_sends(struct qp *qp, uint64_t seq, struct waiter *waiter, voi
 
 static int call_destroy(const struct qp *qp)
 {
-	struct cq *first = qp->sq.cq < qp->rq.cq ? qp->sq.cq : qp->rq.cq;
-	struct cq *second = first == qp->sq.cq ? qp->rq.cq : qp->sq.cq;
+	struct cq *first =
+		cold(qp->sq)->cq < cold(qp->rq)->cq ? cold(qp->sq)->cq : cold(qp->rq)->cq;
+	struct cq *second = first == cold(qp->sq)->cq ? cold(qp->rq)->cq : cold(qp->sq)->cq;
 	int err;
 
 	ibal__cq_suspend(first);
@@ -596,12 +597,13 @@ static void on_ready_while_paused(struct queue *queue)
 
 static void on_room(struct waiter *waiter)
 {
-	ibal__qp_raise(qp_of(container_of(waiter, struct queue, room)), QP_EVENT_WRITABLE);
+	ibal__qp_raise(qp_of(container_of(waiter, struct queue_cold, room)->queue),
+		       QP_EVENT_WRITABLE);
 }
 
 static void on_returned(struct waiter *waiter)
 {
-	run_soon(container_of(waiter, struct queue, returned));
+	run_soon(container_of(waiter, struct queue_cold, returned)->queue);
 }
 
 void ibal__qp_init_state(struct qp *qp)
@@ -613,9 +615,9 @@ void ibal__qp_init_state(struct qp *qp)
 		.deliver_event = ibal__qp_deliver_event,
 	};
 
-	qp->sq.ops = qp->rq.ops = &ops;
-	qp->sq.room.wake = qp->rq.room.wake = on_room;
-	qp->sq.returned.wake = qp->rq.returned.wake = on_returned;
+	cold(qp->sq)->ops = cold(qp->rq)->ops = &ops;
+	cold(qp->sq)->room.wake = cold(qp->rq)->room.wake = on_room;
+	cold(qp->sq)->returned.wake = cold(qp->rq)->returned.wake = on_returned;
 	pthread_mutex_init(&qp->control, NULL);
 	ibal_task_init(&qp->task, qp, TASK_SLOW, run, qp);
 }
@@ -634,7 +636,7 @@ static int modify_native(struct qp *qp, const struct ibv_qp_attr *attr, int mask
 	err = dev_provider(qp->dev)->modify_qp(qp->native, &bounded, mask);
 	if (!err && (mask & IBV_QP_MAX_QP_RD_ATOMIC)) {
 		lock_acquire(&qp->state_lock);
-		ibal__poster_allow_reads(&qp->sq.poster, attr->max_rd_atomic);
+		ibal__poster_allow_reads(&qp->sq->poster, attr->max_rd_atomic);
 		lock_release(&qp->state_lock);
 	}
 	if (!err && (mask & IBV_QP_ACCESS_FLAGS))
@@ -697,8 +699,9 @@ int ibal__qp_init_native(struct qp *qp)
 /* Under the state lock. A post may end with unsignaled sends only if a probe can follow them. */
 static bool enable_sends(struct qp *qp, bool peer_takes_writes)
 {
-	if (transitions[load_relaxed(&qp->state)] & TO(QP_RTS))
-		qp->sq.poster.can_probe = peer_takes_writes && qp->sq.probe_slots;
+	if (transitions[load_relaxed(&qp->state)] & TO(QP_RTS) && peer_takes_writes &&
+	    cold(qp->sq)->probe_slots)
+		qp->sq->poster.signal_last = qp->sq->poster.signal_every;
 	return move(qp, QP_RTS);
 }
 
@@ -938,7 +941,7 @@ void ibal__qp_connected(struct qp *qp, uint8_t read_depth, const void *data, siz
 {
 	lock_acquire(&qp->state_lock);
 	if (!read_depth)
-		ibal__poster_allow_reads(&qp->sq.poster, false);
+		ibal__poster_allow_reads(&qp->sq->poster, false);
 	/*
 	 * Every connection manager lets the peer write. A peer can connect, send and disconnect
 	 * before we learn of any of it, so raise the event even if the QP is already ending.

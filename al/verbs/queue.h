@@ -36,9 +36,12 @@ struct window {
 	struct key_use use; /* only its numbers: the last request that named the window */
 };
 
-/* The posting side of a send queue, a receive queue or an SRQ. Guarded by "lock". */
+/*
+ * The posting side of a send queue, a receive queue or an SRQ. Guarded by "lock". It has only what
+ * the post of a plain request reads.
+ */
 struct poster {
-	struct biased_lock *lock; /* own_lock, or one that QPs share with their doorbell */
+	struct biased_lock *lock; /* its own, or one that QPs share with their doorbell */
 	void *native;		  /* struct ibv_qp or struct ibv_srq */
 	/*
 	 * A bit for each opcode that needs no more than the inline checks; for a receive, bit 0. It
@@ -46,27 +49,39 @@ struct poster {
 	 * shield against SIGPIPE. The upper half counts its updates.
 	 */
 	_Atomic uint32_t plain_opcodes;
-	uint32_t max_message, max_inline, qp_num;
-	/* room for the device's copies, once a chain has been too long for the stack */
-	void *copies;
-	uint32_t capacity; /* how many requests fit in "copies", or on the stack */
+	uint32_t max_message, max_inline;
+	_Atomic uint8_t traced; /* enum trace_reason */
+	bool builds;		/* the native is an ibv_qp_ex: see build.h */
 
-	/* Under selective signaling. */
-	bool selective; /* sends without IBV_SEND_SIGNALED are silent */
-	bool can_probe; /* so a post need not end with a signaled request */
+	/* For sends. */
+	bool selective;	    /* those without IBV_SEND_SIGNALED are silent */
+	uint8_t unsignaled; /* the status that the record of such a send starts with */
+	/* The library signals a send that would be the Nth in a row without a signal. */
 	uint32_t signal_every;
+	uint32_t signal_last; /* the same for the last of a post: 1, unless a probe can follow */
 	_Atomic uint64_t signaled; /* the sequence number after the last signaled request */
 
-	struct key_cache keys;
-	struct biased_lock own_lock;
+	/* room for "depth" copies, once a chain has been too long for the stack */
+	void *copies;
+	struct poster_cold *cold;
+	struct recent_keys recent;
+};
 
+/* Whether a post may end with unsignaled sends. */
+static inline bool poster_can_probe(const struct poster *poster)
+{
+	return poster->signal_last > 1;
+}
+
+/* The rest of a poster. */
+struct poster_cold {
+	struct key_cache keys;
 	_Atomic uint8_t gate;	   /* enum post_gate: see ibal__poster_set_gate() */
-	_Atomic uint8_t traced;	   /* enum trace_reason */
 	atomic_bool no_read_depth; /* a read or an atomic could never be issued */
 	_Atomic uint64_t probed;   /* the value of "signaled" after the last probe */
 	struct dev *dev;
 	ibal_obj_t handle;
-	uint32_t depth, max_sge, max_read_sge;
+	uint32_t qp_num, depth, max_sge, max_read_sge;
 	uint32_t opcodes;	    /* a bit for each that the device has */
 	struct ibv_sge *spare_sges; /* for copies of SGE lists without their empty SGEs */
 	_Atomic uint64_t refused_full;
@@ -82,14 +97,17 @@ struct poster {
 	atomic_bool had_windows;
 };
 
-/* A receive queue's part in an SRQ. Under the SRQ's lock. */
+/* A receive queue's part in an SRQ. */
 struct srq_member {
-	struct shared_queue *shared; /* NULL if the queue has buffers of its own */
-	struct list arrived;	     /* records that have finished */
-	struct list in_handler;	     /* records whose handler has not returned */
-	uint64_t floor;		     /* the QP has no buffer with a lower sequence number */
-	struct heap_node by_floor;
+	/* Under the CQ's lock. */
+	struct hash_node by_qp_num;
+	struct list arrived; /* records that have finished, and not retired */
+	struct list *taken;  /* the last of those that the user has, or else the list */
 	bool sealed; /* the QP has reported its end, so buffers go to the SRQ's on_reclaim */
+
+	/* Under the SRQ's lock. */
+	uint64_t floor; /* the QP has no buffer with a lower sequence number */
+	struct heap_node by_floor;
 };
 
 /* The first three are called under the CQ's lock, and may only record the news. */
@@ -110,34 +128,56 @@ struct queue_ops {
 	void (*deliver_event)(struct queue *queue);
 };
 
+/*
+ * What every request needs of its queue. With many QPs, the cost of a request is mostly cache and
+ * TLB misses, so these are kept small, and side by side in a slab.
+ */
 struct queue {
 	/* Under the CQ's lock. */
 	struct list ready;   /* on the CQ's ready list while it has completions and is not paused */
 	struct heap waiters; /* for values of ring.retired */
 	bool paused;	     /* completions stay in the queue */
 	bool simple;	     /* it is not paused, and has no SRQ and no silent sends */
+	bool fussy; /* it has waiters, or results came during a callback and may begin with silent
+		       sends */
+	bool in_notify; /* IBAL_CQ_POLL: an on_notify that is still running has polled it */
+
 	ibal_obj_t handle;
 	const struct slot *slot; /* the handle's */
 	void (*on_completion)(ibal_qp_t qp, const struct ibv_wc *wc, int count, void *context);
 	void *context;
+	struct queue *recvs;	     /* of the same QP, if this is a send queue */
+	struct shared_queue *shared; /* NULL if the queue has buffers of its own */
 
 	/* On an SRQ the ring has no records, and only counts the buffers that have arrived. */
 	struct ring ring;
+	struct poster poster;
+	struct srq_member member[]; /* one, if it is on an SRQ */
+};
+
+/* The rest of a queue. */
+struct queue_cold {
+	struct poster_cold poster;
+	struct queue *queue;
 	struct cq *cq;
 	const struct queue_ops *ops;
-	const void *notify_thread; /* IBAL_CQ_POLL: the thread whose on_notify has polled it */
-	struct poster poster;
-	struct srq_member member;
-	bool has_room;		  /* it has reserved entries in the CQ */
-	bool closed;		  /* see ibal__cq_close_queue() */
-	uint32_t probe_slots;	  /* that the device's queue has beyond the depth */
-	_Atomic uint64_t awaited; /* the highest number that anyone has waited for */
-	struct waiter room;	  /* for a post that was refused with -EAGAIN */
-	struct waiter returned;	  /* for the end of the QP */
-	struct hash_node by_qp_num;
-	struct list with_events;   /* under the CQ's event lock */
-	struct queue *next_pinned; /* in that thread's list */
+	struct biased_lock *own_lock; /* for posts, unless the poster shares one */
+	uint64_t first;		      /* its first sequence number */
+	bool has_room;		      /* it has reserved entries in the CQ */
+	bool closed;		      /* see ibal__cq_close_queue() */
+	uint32_t probe_slots;	      /* that the device's queue has beyond the depth */
+	_Atomic uint64_t awaited;     /* the highest number that anyone has waited for */
+	struct waiter room;	      /* for a post that was refused with -EAGAIN */
+	struct waiter returned;	      /* for the end of the QP */
+	struct list with_events;      /* under the CQ's event lock */
+	const void *notify_thread;    /* while in_notify is set, under the CQ's lock */
+	struct queue *next_pinned;    /* in that thread's list */
 };
+
+static ALWAYS_INLINE struct queue_cold *cold(const struct queue *queue)
+{
+	return container_of(queue->poster.cold, struct queue_cold, poster);
+}
 
 /* Whether a handler can read its completions in place. Under the CQ's lock. */
 static ALWAYS_INLINE bool queue_is_plain(const struct queue *queue)
@@ -150,9 +190,9 @@ static inline bool queue_needs_probe(const struct queue *queue)
 {
 	const struct poster *poster = &queue->poster;
 
-	return load_acquire(&poster->gate) == POSTS_OPEN && poster->can_probe &&
-	       load_relaxed(&queue->awaited) > load_relaxed(&poster->signaled) &&
-	       load_acquire(&queue->ring.head) >= load_relaxed(&poster->probed);
+	return load_acquire(&poster->cold->gate) == POSTS_OPEN && poster_can_probe(poster) &&
+	       load_relaxed(&cold(queue)->awaited) > load_relaxed(&poster->signaled) &&
+	       load_acquire(&queue->ring.head) >= load_relaxed(&poster->cold->probed);
 }
 
 #endif

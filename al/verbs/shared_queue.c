@@ -1,9 +1,12 @@
 /*
  * A record moves through these lists:
  *
- *	free -> stash -> posted -> a QP's arrived -> that QP's in_handler -> free
- *	                   |  \-> doubtful    |
- *	                   \---------+--------+----> orphans -> on_reclaim -> free
+ *	free -> stash -> (the device) -> a QP's arrived -> free
+ *	                       |               |
+ *	                       \---------------+-> orphans -> reclaiming -> free
+ *
+ * While the device has a buffer, its record is on no list, unless the device can lose buffers.
+ * Then it is on "posted", and perhaps later on "doubtful".
  *
  * A buffer's room is free once its result has been copied out, so that a handler can post it again.
  * Its record, and with it its MRs, are free only when the callback has returned.
@@ -21,7 +24,7 @@ static lock_guard lock_briefly(struct shared_queue *shared)
 
 int ibal__shared_init(struct shared_queue *shared, struct ibal_task *task)
 {
-	const void *object = shared->poster.keys.object;
+	const void *object = shared->cold.keys.object;
 
 	shared->task = task;
 	list_init(&shared->stash);
@@ -31,33 +34,16 @@ int ibal__shared_init(struct shared_queue *shared, struct ibal_task *task)
 	list_init(&shared->doubtful);
 	shared->replaces_doubtful = true;
 	/* Each SRQ starts at a different number, so that one's wr_id matches nothing in another. */
-	shared->published = shared->next_seq = hash_mix(ibal_obj_handle(object)) + 1;
+	shared->released = shared->published = hash_mix(ibal_obj_handle(object)) + 1;
+	shared->loses_buffers = shared->cold.dev->adapter.traits & ADAPTER_SRQ_IN_ORDER;
 	ibal__biased_lock_init(&shared->lock, object, false);
-	ibal__free_list_init(&shared->records, shared->poster.max_sge);
-	return ibal__free_list_grow(&shared->records, shared->poster.depth + BATCH);
-}
-
-static ALWAYS_INLINE void return_keys(struct shared_record *record)
-{
-	for (uint32_t i = 0; i < record->key_count; i++) {
-		struct key_use *use = record->keys[i];
-		const uint64_t returned = load_relaxed(&use->returned) + 1;
-
-		store_release(&use->returned, returned);
-		waiters_wake(&use->waiters, returned);
-	}
-}
-
-static ALWAYS_INLINE void free_records(struct shared_queue *shared, struct list *records)
-{
-	for (const struct list *at = records->next; at != records; at = at->next)
-		return_keys(shared_record_at(at));
-	list_splice(&shared->records.free, records);
+	ibal__free_list_init(&shared->records, shared->cold.max_sge);
+	return ibal__free_list_grow(&shared->records, shared->cold.depth + BATCH);
 }
 
 bool ibal__shared_await_key(struct key_use *use, struct waiter *waiter)
 {
-	struct shared_queue *shared = container_of(use->cache, struct shared_queue, poster.keys);
+	struct shared_queue *shared = container_of(use->cache, struct shared_queue, cold.keys);
 	/*
 	 * Read this before "last", or a later buffer's return could be mistaken for an earlier
 	 * one's.
@@ -78,10 +64,9 @@ bool ibal__shared_await_key(struct key_use *use, struct waiter *waiter)
 	return waits;
 }
 
-static ALWAYS_INLINE void make_room(struct shared_queue *shared, uint32_t count)
+void ibal__shared_check_room(struct shared_queue *shared)
 {
-	store_relaxed(&shared->outstanding, load_relaxed(&shared->outstanding) - count);
-	if (unlikely(shared->wanted) && shared_room(shared) >= shared->wanted) {
+	if (shared->wanted && shared_room(shared) >= shared->wanted) {
 		shared->wanted = 0;
 		shared->writable = true;
 		ibal_task_defer(shared->task);
@@ -125,13 +110,12 @@ int ibal__shared_restock(struct shared_queue *shared)
 	return err;
 }
 
-void ibal__shared_publish(struct shared_queue *shared, struct list *last, uint32_t count)
+void ibal__shared_publish_in_order(struct shared_queue *shared, struct list *last, uint64_t end)
 {
 	lock_guard guard = biased_lock(&shared->lock);
 
 	list_move_front(&shared->posted, &shared->stash, last);
-	shared->published = shared->next_seq += count;
-	store_relaxed(&shared->outstanding, load_relaxed(&shared->outstanding) + count);
+	store_relaxed(&shared->published, end);
 	biased_unlock(guard);
 }
 
@@ -141,17 +125,18 @@ void ibal__shared_undo(struct shared_queue *shared, uint32_t count)
 
 	for (const struct list *at = shared->stash.next; count--; at = at->next) {
 		store_relaxed(&shared_record_at(at)->wr_id, 0);
-		return_keys(shared_record_at(at));
+		shared_return_keys(shared_record_at(at));
 	}
 	biased_unlock(guard);
 }
 
 /* The device does not have the buffer any more. */
-static ALWAYS_INLINE void unpost(struct shared_queue *shared, struct shared_record *record)
+static void unpost(struct shared_queue *shared, struct shared_record *record)
 {
 	store_relaxed(&record->wr_id, 0);
-	list_remove(&record->link);
-	if (unlikely(record->in_doubt)) {
+	if (shared->loses_buffers)
+		list_remove(&record->link);
+	if (record->in_doubt) {
 		record->in_doubt = false;
 		store_relaxed(&shared->in_doubt, load_relaxed(&shared->in_doubt) - 1);
 	}
@@ -183,99 +168,44 @@ void ibal__shared_withdraw(struct shared_queue *shared, const struct ibv_recv_wr
 			flush(shared, record);
 		} else if (record) {
 			unpost(shared, record);
-			return_keys(record);
+			shared_return_keys(record);
 			list_append(&shared->records.free, &record->link);
-			make_room(shared, 1);
+			shared_make_room(shared, 1);
 		}
 	}
 	biased_unlock(guard);
 }
 
-static ALWAYS_INLINE void ask_for_search(struct shared_queue *shared)
+static void ask_for_search(struct shared_queue *shared)
 {
-	if (unlikely(shared->doubted) && !shared->search_is_due) {
+	if (shared->doubted && !shared->search_is_due) {
 		shared->search_is_due = true;
 		ibal_task_set_timer(shared->task, SEARCH_DELAY_MS);
 	}
 }
 
-int ibal__shared_complete(struct queue *queue, const struct ibv_wc *wc)
+void ibal__shared_arrive(struct queue *queue, struct shared_record *record)
 {
-	struct srq_member *member = &queue->member;
-	struct shared_queue *shared = member->shared;
-	/* Do not seek the bias: any thread may reap, even one that is only doing a teardown. */
-	lock_guard guard = biased_lock_as(&shared->lock, false);
-	struct shared_record *record = free_list_find(&shared->records, wc->wr_id);
+	struct srq_member *member = queue->member;
+	struct shared_queue *shared = queue->shared;
 
-	if (unlikely(!record)) {
-		biased_unlock(guard);
-		return RING_STALE;
-	}
 	unpost(shared, record);
-	record->record.qp_num = queue->poster.qp_num;
-	record_complete(&record->record, wc, true);
 	member->floor = record->seq + 1;
 	if (member->floor > shared->taken)
 		shared->taken = member->floor;
 	ask_for_search(shared);
-	if (unlikely(member->sealed)) {
+	if (member->sealed)
 		orphan(shared, record);
-	} else {
-		list_append(&member->arrived, &record->link);
-		store_relaxed(&queue->ring.tail, ++queue->ring.done);
-	}
-	biased_unlock(guard);
-	if (unlikely(wc->status != IBV_WC_SUCCESS))
-		counter_add(&queue->ring.errors, 1);
-	return (int)wc->status;
-}
-
-/* Copies out the first records of one list, up to room, and moves them to another. */
-static ALWAYS_INLINE int hand_out(struct shared_queue *shared, struct list *from, struct list *to,
-				  struct ibv_wc *wc, uint64_t *addrs, int room)
-{
-	struct list *last = from;
-	int count = 0;
-
-	for (; count < room && last->next != from; count++) {
-		last = last->next;
-		wc[count] = shared_record_at(last)->record;
-		if (unlikely(addrs))
-			addrs[count] = shared_record_at(last)->addr;
-	}
-	if (count)
-		list_move_front(to, from, last);
-	make_room(shared, (uint32_t)count);
-	return count;
-}
-
-int ibal__shared_take(struct queue *queue, struct ibv_wc *wc, uint64_t *addrs, int room)
-{
-	struct srq_member *member = &queue->member;
-	lock_guard guard = biased_lock(&member->shared->lock);
-	const int count =
-		hand_out(member->shared, &member->arrived, &member->in_handler, wc, addrs, room);
-
-	biased_unlock(guard);
-	store_release(&queue->ring.head, load_relaxed(&queue->ring.head) + (uint64_t)count);
-	return count;
-}
-
-void ibal__shared_retire(struct queue *queue)
-{
-	struct srq_member *member = &queue->member;
-	lock_guard guard = biased_lock_as(&member->shared->lock, false);
-
-	free_records(member->shared, &member->in_handler);
-	biased_unlock(guard);
+	else
+		shared_enqueue(queue, record);
 }
 
 void ibal__shared_void(struct queue *queue)
 {
-	const struct list *arrived = &queue->member.arrived;
-	lock_guard guard = lock_briefly(queue->member.shared);
+	const struct list *arrived = &queue->member->arrived;
+	lock_guard guard = lock_briefly(queue->shared);
 
-	for (const struct list *at = arrived->next; at != arrived; at = at->next) {
+	for (const struct list *at = queue->member->taken->next; at != arrived; at = at->next) {
 		struct ibv_wc *record = &shared_record_at(at)->record;
 
 		if (record->status == IBV_WC_SUCCESS) {
@@ -288,24 +218,24 @@ void ibal__shared_void(struct queue *queue)
 
 void ibal__shared_join(struct queue *queue)
 {
-	struct srq_member *member = &queue->member;
-	lock_guard guard = lock_briefly(member->shared);
+	struct srq_member *member = queue->member;
+	lock_guard guard = lock_briefly(queue->shared);
 
-	member->floor = member->shared->taken;
-	ibal__heap_add(&member->shared->members, &member->by_floor, member->floor);
+	member->floor = queue->shared->taken;
+	ibal__heap_add(&queue->shared->members, &member->by_floor, member->floor);
 	biased_unlock(guard);
 }
 
 void ibal__shared_leave(struct queue *queue, bool could_receive)
 {
-	struct srq_member *member = &queue->member;
-	struct shared_queue *shared = member->shared;
+	struct srq_member *member = queue->member;
+	struct shared_queue *shared = queue->shared;
 	lock_guard guard = lock_briefly(shared);
 
 	ibal__heap_remove(&shared->members, &member->by_floor);
 	while (!list_empty(&member->arrived))
 		orphan(shared, shared_record_at(list_pop(&member->arrived)));
-	if (could_receive && (shared->poster.dev->adapter.traits & ADAPTER_SRQ_IN_ORDER))
+	if (could_receive && shared->loses_buffers)
 		shared->doubted = shared->published;
 	ask_for_search(shared);
 	biased_unlock(guard);
@@ -360,7 +290,7 @@ void ibal__shared_find_lost(struct shared_queue *shared)
 	flush_below(shared, &shared->doubtful, lowest_floor(shared));
 	if (list_empty(&shared->doubtful) && !first_below(&shared->posted, shared->doubted))
 		shared->doubted = 0;
-	make_room(shared, 0);
+	ibal__shared_check_room(shared);
 	biased_unlock(guard);
 }
 
@@ -370,6 +300,10 @@ void ibal__shared_flush_all(struct shared_queue *shared)
 
 	flush_below(shared, &shared->doubtful, UINT64_MAX);
 	flush_below(shared, &shared->posted, UINT64_MAX);
+	for (uint32_t i = 0; i < shared->records.count; i++) {
+		if (load_relaxed(&shared->records.by_index[i]->wr_id))
+			flush(shared, shared->records.by_index[i]);
+	}
 	biased_unlock(guard);
 }
 
@@ -377,18 +311,23 @@ static void end_reclaim(struct shared_queue *const *shared)
 {
 	lock_guard guard = lock_briefly(*shared);
 
-	free_records(*shared, &(*shared)->reclaiming);
+	shared_free(*shared, &(*shared)->reclaiming, (*shared)->reclaiming.prev);
 	biased_unlock(guard);
 }
 
 bool ibal__shared_reclaim(struct shared_queue *shared, ibal_reclaim_fn *on_reclaim, void *context)
 {
-	const void *object = shared->poster.keys.object;
+	const void *object = shared->cold.keys.object;
 	struct ibv_wc wc[BATCH];
 	uint64_t addrs[BATCH];
 	lock_guard guard = lock_briefly(shared);
-	const int count = hand_out(shared, &shared->orphans, &shared->reclaiming, wc, addrs, BATCH);
+	int count = 0;
 
+	for (; count < BATCH && !list_empty(&shared->orphans); count++) {
+		shared_copy_out(&shared->orphans, &wc[count], &addrs[count], 1);
+		list_append(&shared->reclaiming, list_pop(&shared->orphans));
+	}
+	shared_make_room(shared, (uint32_t)count);
 	biased_unlock(guard);
 	if (count) {
 		struct shared_queue *const reclaiming ON_EXIT(end_reclaim) = shared;

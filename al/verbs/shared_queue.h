@@ -9,21 +9,23 @@
 
 struct shared_queue {
 	struct poster poster;
+	struct poster_cold cold;
+	struct biased_lock post_lock;
 	/* Under the post lock. */
-	struct list stash; /* free records that a post may write without the lock below */
-	uint64_t next_seq;
+	struct list stash;	    /* free records that a post may write without the lock below */
+	_Atomic uint64_t published; /* the sequence number after the last buffer that was posted */
 
 	struct biased_lock lock;
 	struct free_list records;
-	struct list posted;	/* in the order of their posting */
-	struct list orphans;	/* finished, and for on_reclaim */
-	struct list reclaiming; /* with on_reclaim */
-	uint64_t published;	/* next_seq, as of the last post that is in the lists */
-	_Atomic uint32_t outstanding;
-	uint32_t wanted; /* the room that a refused post needs, or 0 */
-	bool writable;	 /* IBAL_EVENT_WRITABLE is due */
+	struct list orphans;	   /* finished, and for on_reclaim */
+	struct list reclaiming;	   /* with on_reclaim */
+	_Atomic uint64_t released; /* "published", less the buffers that take up room */
+	uint32_t wanted;	   /* the room that a refused post needs, or 0 */
+	bool writable;		   /* IBAL_EVENT_WRITABLE is due */
 
 	/* For a device that can lose a buffer with a QP: see ibal__shared_find_lost(). */
+	bool loses_buffers;
+	struct list posted; /* in the order of their posting */
 	struct heap members;
 	struct list doubtful;
 	_Atomic uint32_t in_doubt;
@@ -36,16 +38,24 @@ struct shared_queue {
 	struct ibal_task *task;
 };
 
+/* How many buffers take up room. Any thread may ask. */
+static ALWAYS_INLINE uint32_t shared_outstanding(const struct shared_queue *shared)
+{
+	const uint64_t released = load_acquire(&shared->released);
+
+	return (uint32_t)(load_relaxed(&shared->published) - released);
+}
+
 /* How many more buffers may be posted. Any thread may ask. */
 static ALWAYS_INLINE uint32_t shared_room(const struct shared_queue *shared)
 {
-	const uint32_t depth = shared->poster.depth, in_doubt = load_relaxed(&shared->in_doubt);
+	const uint32_t depth = shared->cold.depth, in_doubt = load_relaxed(&shared->in_doubt);
 	uint32_t limit = depth;
 
 	/* A buffer in doubt has left the device's queue, so another can take its place there. */
 	if (unlikely(in_doubt) && load_relaxed(&shared->replaces_doubtful))
 		limit += min_u32(in_doubt, depth);
-	return limit - min_u32(limit, load_relaxed(&shared->outstanding));
+	return limit - min_u32(limit, shared_outstanding(shared));
 }
 
 /* The poster is set up already. -ENOMEM; ibal__free_list_free() follows in any case. */
@@ -56,8 +66,6 @@ key_await_fn ibal__shared_await_key;
 
 /* Adds at least one record to the end of the stash. -ENOMEM. */
 int ibal__shared_restock(struct shared_queue *shared);
-/* The device is about to get the first count records of the stash, which end with last. */
-void ibal__shared_publish(struct shared_queue *shared, struct list *last, uint32_t count);
 /* The post is refused after all, and has written the first count records of the stash. */
 void ibal__shared_undo(struct shared_queue *shared, uint32_t count);
 /* The device has refused this chain: forgets it, or passes it to on_reclaim as flushed. */
@@ -74,12 +82,8 @@ bool ibal__shared_await_room(struct shared_queue *shared, uint32_t count);
  */
 void ibal__shared_join(struct queue *queue);
 void ibal__shared_leave(struct queue *queue, bool could_receive);
-/* Under the CQ's lock, these three do as ring_complete(), ibal__ring_void() and a retirement. */
-int ibal__shared_complete(struct queue *queue, const struct ibv_wc *wc);
+/* Under the CQ's lock: as ibal__ring_void(). */
 void ibal__shared_void(struct queue *queue);
-void ibal__shared_retire(struct queue *queue);
-/* As ring_take(). */
-int ibal__shared_take(struct queue *queue, struct ibv_wc *wc, uint64_t *addrs, int room);
 
 /* For the SRQ's task and teardown. */
 
@@ -91,5 +95,141 @@ void ibal__shared_flush_all(struct shared_queue *shared);
 bool ibal__shared_reclaim(struct shared_queue *shared, ibal_reclaim_fn *on_reclaim, void *context);
 /* Returns whether IBAL_EVENT_WRITABLE is due, and clears that. */
 bool ibal__shared_take_writable(struct shared_queue *shared);
+
+/* ---- The data path, which is inlined, and the rare steps that it leaves to shared_queue.c ---- */
+
+/* Under the post lock: shared_publish() for a device that loses buffers. */
+void ibal__shared_publish_in_order(struct shared_queue *shared, struct list *last, uint64_t end);
+/* The other two are called under the SRQ's lock. This takes a record that has finished. */
+void ibal__shared_arrive(struct queue *queue, struct shared_record *record);
+/* Raises IBAL_EVENT_WRITABLE if a refused post would now fit. */
+void ibal__shared_check_room(struct shared_queue *shared);
+
+/* For the poster: the record for a single buffer; or NULL if there is no room, or the stash is
+ * empty. */
+static ALWAYS_INLINE struct ibv_wc *shared_claim(struct shared_queue *shared)
+{
+	if (unlikely(!shared_room(shared)) || unlikely(list_empty(&shared->stash)))
+		return NULL;
+	return shared_record_begin(shared_record_at(shared->stash.next));
+}
+
+/* The device is about to get the stash's records up to last, whose number is the one before end. */
+static ALWAYS_INLINE void shared_publish(struct shared_queue *shared, struct list *last,
+					 uint64_t end)
+{
+	if (unlikely(shared->loses_buffers)) {
+		ibal__shared_publish_in_order(shared, last, end);
+		return;
+	}
+	list_drop_front(&shared->stash, last);
+	store_relaxed(&shared->published, end);
+}
+
+static ALWAYS_INLINE void shared_make_room(struct shared_queue *shared, uint32_t count)
+{
+	store_release(&shared->released, load_relaxed(&shared->released) + count);
+	if (unlikely(shared->wanted))
+		ibal__shared_check_room(shared);
+}
+
+static ALWAYS_INLINE void shared_return_keys(const struct shared_record *record)
+{
+	for (uint32_t i = record->key_count; i--;) {
+		struct key_use *use = record->keys[i];
+		const uint64_t returned = load_relaxed(&use->returned) + 1;
+
+		store_release(&use->returned, returned);
+		if (unlikely(use->waiters.top))
+			ibal__waiters_wake(&use->waiters, returned);
+	}
+}
+
+/* Frees the records of a list, up to and including last. */
+static ALWAYS_INLINE void shared_free(struct shared_queue *shared, struct list *records,
+				      struct list *last)
+{
+	const struct list *at = records;
+
+	do {
+		at = at->next;
+		shared_return_keys(shared_record_at(at));
+	} while (at != last);
+	list_move_front(&shared->records.free, records, last);
+}
+
+static ALWAYS_INLINE void shared_enqueue(struct queue *queue, struct shared_record *record)
+{
+	list_append(&queue->member->arrived, &record->link);
+	store_relaxed(&queue->ring.tail, ++queue->ring.done);
+}
+
+/* Copies out the count records that follow "at" in a list, and returns the last of them. */
+static ALWAYS_INLINE struct list *shared_copy_out(struct list *at, struct ibv_wc *wc,
+						  uint64_t *addrs, int count)
+{
+	for (int i = 0; i < count; i++) {
+		at = at->next;
+		wc[i] = shared_record_at(at)->record;
+		if (addrs)
+			addrs[i] = shared_record_at(at)->addr;
+	}
+	return at;
+}
+
+/* The next three are called under the CQ's lock. This one does as ibal__ring_complete(). */
+static ALWAYS_INLINE int shared_complete(struct queue *queue, const struct ibv_wc *wc)
+{
+	struct shared_queue *shared = queue->shared;
+	/* Do not seek the bias: any thread may reap, even one that is only doing a teardown. */
+	lock_guard guard = biased_lock_as(&shared->lock, false);
+	struct shared_record *record = free_list_find(&shared->records, wc->wr_id);
+
+	if (unlikely(!record)) {
+		biased_unlock(guard);
+		return RING_STALE;
+	}
+	store_relaxed(&record->wr_id, 0);
+	record->record.qp_num = wc->qp_num;
+	record_complete(&record->record, wc, true);
+	if (unlikely(wc->status != IBV_WC_SUCCESS))
+		counter_add(&queue->ring.errors, 1);
+	if (unlikely(shared->loses_buffers) || unlikely(queue->member->sealed))
+		ibal__shared_arrive(queue, record);
+	else
+		shared_enqueue(queue, record);
+	biased_unlock(guard);
+	return (int)wc->status;
+}
+
+/* As ring_take(). */
+static ALWAYS_INLINE int shared_take(struct queue *queue, struct ibv_wc *wc, uint64_t *addrs,
+				     int room)
+{
+	struct srq_member *member = queue->member;
+	const uint64_t head = load_relaxed(&queue->ring.head);
+	const int count = (int)min_size(queue->ring.done - head, (size_t)room);
+	lock_guard guard = biased_lock(&queue->shared->lock);
+
+	shared_make_room(queue->shared, (uint32_t)count);
+	biased_unlock(guard);
+	member->taken = shared_copy_out(member->taken, wc, addrs, count);
+	store_release(&queue->ring.head, head + (uint64_t)count);
+	return count;
+}
+
+/* Frees the records that the user has, if any. */
+static ALWAYS_INLINE void shared_retire(struct queue *queue)
+{
+	struct srq_member *member = queue->member;
+	lock_guard guard;
+
+	if (unlikely(member->taken == &member->arrived))
+		return;
+	guard = biased_lock_as(&queue->shared->lock, false);
+	shared_free(queue->shared, &member->arrived, member->taken);
+	biased_unlock(guard);
+	member->taken = &member->arrived;
+}
 
 #endif

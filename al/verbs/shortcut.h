@@ -15,9 +15,11 @@
 /* Each call has memos of its own, so a hit also proves the handle's class. */
 struct call {
 	const struct ibal_class *cls;
-	size_t offset; /* in the object's state, of the part that the call works on */
+	/* What the call works on. */
+	void *(*part_of)(const struct slot *slot);
 	/* The part's lock; or NULL if the call can never apply to this object. */
 	struct biased_lock *(*lock_of)(void *part);
+	void *(*native_of)(const void *part);
 	enum reserved_entry entry;
 	unsigned first_memo, memo_count;
 };
@@ -31,7 +33,38 @@ struct call {
 _Static_assert(PIN_MEMOS == 60, "the ranges above are to fill the thread's memos");
 
 /* shortcut_enter() for a thread that has no memo of the handle. It fills in this memo. */
-bool ibal__shortcut_find(const struct call *call, struct pin_ctx ctx, struct pin_memo *memo);
+static ALWAYS_INLINE bool shortcut_find(const struct call *call, struct pin_ctx ctx,
+					struct pin_memo *memo)
+{
+	const struct slot *slot = slot_of(ctx.handle);
+	struct biased_lock *lock = NULL;
+	lock_guard guard = NULL;
+	void *part = NULL;
+
+	if (unlikely(!reserved_is_free(ctx, call->entry)) ||
+	    unlikely(!reserved_pin(ctx, call->entry, slot)))
+		return false;
+	if (likely(slot->cls == call->cls)) {
+		part = call->part_of(slot);
+		lock = call->lock_of(part);
+	}
+	if (likely(lock))
+		guard = biased_lock_try(lock, (uintptr_t)ctx.record);
+	*memo = (struct pin_memo){ guard ? ctx.handle : ~ctx.handle, slot, part,
+				   lock ? call->native_of(part) : NULL, guard };
+	if (likely(guard))
+		return true;
+	/*
+	 * Leave a contended single_threaded lock to the slow path, which reports the second thread
+	 * before it waits.
+	 */
+	if (unlikely(!lock) || (SANITIZING && lock->eager)) {
+		reserved_unpin(ctx, call->entry, slot);
+		return false;
+	}
+	memo->guard = ibal__biased_lock_slow(lock, true);
+	return true;
+}
 
 static ALWAYS_INLINE bool shortcut_recall(const struct call *call, struct pin_ctx ctx,
 					  struct pin_memo *memo)
@@ -49,18 +82,18 @@ static ALWAYS_INLINE bool shortcut_recall(const struct call *call, struct pin_ct
  * End with biased_unlock() and reserved_unpin(). If it returns NULL, the thread has no pin or lock,
  * no error is set, and the caller must take the slow path.
  */
-static ALWAYS_INLINE const struct pin_memo *shortcut_enter(const struct call *call,
-							   struct pin_ctx ctx)
+static ALWAYS_INLINE const struct pin_memo *
+shortcut_enter(const struct call *call, struct pin_ctx ctx, const bool may_search)
 {
 	struct pin_memo *memo =
 		&ctx.record->memos[call->first_memo + ctx.handle % call->memo_count];
 
-	/* Keeps the compiler from recomputing the address for each field. */
-	__asm__("" : "+r"(memo));
+	hide_origin(memo);
 	if (call->entry != ENTRY_FOR_LEAF && unlikely(!reserved_is_free(ctx, call->entry)))
 		return NULL;
 	assume(memo);
-	if (likely(shortcut_recall(call, ctx, memo)) || ibal__shortcut_find(call, ctx, memo))
+	if (likely(shortcut_recall(call, ctx, memo)) ||
+	    (may_search && shortcut_find(call, ctx, memo)))
 		return memo;
 	return NULL;
 }

@@ -60,7 +60,7 @@ static int teardown(void *state)
 	ibal__shared_flush_all(&srq->shared);
 	while (reclaim_batch(srq))
 		;
-	ibal__keys_clear(&srq->shared.poster.keys);
+	ibal__keys_clear(&srq->shared.cold.keys);
 	return 0;
 }
 
@@ -77,8 +77,8 @@ static void dump(void *state, struct ibal_dumper *dumper)
 {
 	const struct srq *srq = state;
 
-	ibal_dump_number(dumper, "depth", srq->shared.poster.depth);
-	ibal_dump_number(dumper, "outstanding", srq->shared.outstanding);
+	ibal_dump_number(dumper, "depth", srq->shared.cold.depth);
+	ibal_dump_number(dumper, "outstanding", shared_outstanding(&srq->shared));
 }
 
 const struct ibal_class ibal__srq_class = {
@@ -91,10 +91,10 @@ const struct ibal_class ibal__srq_class = {
 
 static int check_limit(const struct srq *srq, uint32_t limit)
 {
-	if (limit <= srq->shared.poster.depth)
+	if (limit <= srq->shared.cold.depth)
 		return 0;
 	return ibal_set_error(-EINVAL, "the limit %u is more than the depth of %s, which is %u",
-			      limit, ibal_obj_name(srq), srq->shared.poster.depth);
+			      limit, ibal_obj_name(srq), srq->shared.cold.depth);
 }
 
 static int configure(struct srq *srq, const struct ibal_srq_attr *attr)
@@ -107,13 +107,13 @@ static int configure(struct srq *srq, const struct ibal_srq_attr *attr)
 	if (!dev->limits.max_srq)
 		return ibal_set_error(-EOPNOTSUPP, "%s has no shared receive queues",
 				      dev_name(dev));
-	srq->shared.poster.depth = attr->cap.max_wr;
-	srq->shared.poster.max_sge = attr->cap.max_sge;
+	srq->shared.cold.depth = attr->cap.max_wr;
+	srq->shared.cold.max_sge = attr->cap.max_sge;
 	srq->on_reclaim = attr->on_reclaim;
 	srq->on_event = attr->on_event;
-	err = ibal__dev_fit(dev, &srq->shared.poster.depth, DEFAULT_DEPTH, deepest, "cap.max_wr");
+	err = ibal__dev_fit(dev, &srq->shared.cold.depth, DEFAULT_DEPTH, deepest, "cap.max_wr");
 	if (!err)
-		err = ibal__dev_fit(dev, &srq->shared.poster.max_sge, 1, dev->limits.max_srq_sge,
+		err = ibal__dev_fit(dev, &srq->shared.cold.max_sge, 1, dev->limits.max_srq_sge,
 				    "cap.max_sge");
 	return err ? err : check_limit(srq, attr->cap.srq_limit);
 }
@@ -130,22 +130,22 @@ static int set_up_queue(struct srq *srq)
 {
 	struct poster *poster = &srq->shared.poster;
 
-	poster->dev = srq->pd->dev;
-	poster->keys.await = ibal__shared_await_key;
+	poster->lock = &srq->shared.post_lock;
+	poster->cold->dev = srq->pd->dev;
+	poster->cold->keys.await = ibal__shared_await_key;
 	ibal__poster_init(poster, srq, false);
 	ibal__poster_set_gate(poster, POSTS_OPEN);
 	ibal__log_follow(&srq->log_follower, srq, follow_log_level);
 	if (ibal__shared_init(&srq->shared, &srq->task))
 		return ibal_set_error(-ENOMEM, "cannot create an SRQ of depth %u: out of memory",
-				      poster->depth);
+				      poster->cold->depth);
 	return 0;
 }
 
 static int create_native(struct srq *srq)
 {
-	struct ibv_srq_init_attr init = {
-		srq, { srq->shared.poster.depth, srq->shared.poster.max_sge, 0 }
-	};
+	struct ibv_srq_init_attr init = { srq,
+					  { srq->shared.cold.depth, srq->shared.cold.max_sge, 0 } };
 	struct dev *dev = srq->pd->dev;
 	int err = ibal__target_add(dev, &srq->target, srq, raise_event);
 
@@ -172,6 +172,7 @@ int ibal_srq_create(ibal_pd_t pd, const struct ibal_srq_attr *attr, ibal_srq_t *
 		return err;
 	made = state;
 	made->pd = parent;
+	made->shared.poster.cold = &made->shared.cold;
 	ibal_task_init(&made->task, made, 0, run, made);
 	err = configure(made, attr);
 	if (!err)
@@ -196,13 +197,32 @@ static NOINLINE int post_to_srq(ibal_srq_t srq, const struct ibv_recv_wr *wr)
 	return ibal__post(WR_ID_SHARED, &state->shared.poster, wr);
 }
 
-int ibal_srq_post_recv(ibal_srq_t srq, const struct ibv_recv_wr *wr)
+static inline void *poster_of(const struct slot *slot)
 {
-	static const struct call call = { POST_CALL(ibal__srq_class, struct srq, shared.poster),
-					  MEMOS_OF_SRQS };
-	const int result = post_by_shortcut(WR_ID_SHARED, &call, srq.obj, (const void *)wr);
+	return &((struct srq *)slot->state)->shared.poster;
+}
+
+static const struct call post_call = { POST_CALL(ibal__srq_class, poster_of), MEMOS_OF_SRQS };
+
+static HOT NOINLINE int post_recv(ibal_srq_t srq, const void *wr)
+{
+	const int result = post_by_shortcut(WR_ID_SHARED, ONE_BY_SEARCH, &post_call, srq.obj, wr);
 
 	return likely(result != POST_AGAIN) ? result : post_to_srq(srq, wr);
+}
+
+static HOT NOINLINE int post_recvs(ibal_srq_t srq, const void *wr)
+{
+	const int result = post_by_shortcut(WR_ID_SHARED, CHAIN, &post_call, srq.obj, wr);
+
+	return likely(result != POST_AGAIN) ? result : post_to_srq(srq, wr);
+}
+
+int ibal_srq_post_recv(ibal_srq_t srq, const struct ibv_recv_wr *wr)
+{
+	if (unlikely(!wr))
+		return post_to_srq(srq, wr);
+	return wr->next ? post_recvs(srq, wr) : post_recv(srq, wr);
 }
 
 static int arm(struct srq *srq, uint32_t limit)
@@ -245,9 +265,8 @@ static int fill_info(void *state, void *to)
 
 	*(struct ibal_srq_info *)to = (struct ibal_srq_info){
 		.pd = { ibal_obj_handle(srq->pd) },
-		.cap = { .max_wr = srq->shared.poster.depth,
-			 .max_sge = srq->shared.poster.max_sge },
-		.outstanding = srq->shared.outstanding,
+		.cap = { .max_wr = srq->shared.cold.depth, .max_sge = srq->shared.cold.max_sge },
+		.outstanding = shared_outstanding(&srq->shared),
 		.in_doubt = srq->shared.in_doubt,
 	};
 	return 0;

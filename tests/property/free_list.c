@@ -43,8 +43,7 @@ static void post(void)
 		return;
 	buffer->record = shared_record_at(list_pop(&list.free));
 	result = shared_record_begin(buffer->record);
-	expect_eq(result->status, IBV_WC_SUCCESS);
-	expect_eq(result->vendor_err, 0);
+	expect_eq(result->opcode, IBV_WC_RECV);
 	expect_eq(buffer->record->key_count, 0);
 	result->wr_id = model.posted;
 	while (buffer->record->key_count < model.max_sge)

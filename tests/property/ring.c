@@ -34,6 +34,7 @@ static struct model {
 } model;
 static struct request requests[MOST_REQUESTS];
 static struct ring rings[RINGS];
+static struct slabs slabs;
 
 /* What a callback may still be reading. */
 static struct {
@@ -89,20 +90,31 @@ static void expect_agreement(void)
 	}
 }
 
-static void post_one(void)
+/* As the library does, this finds the record of a single request in another way than a chain's. */
+static struct ibv_wc *claim(struct ring *ring, uint64_t seq, bool single)
+{
+	bool fills = false;
+	struct ibv_wc *record =
+		single ? ring_claim(ring, seq, !model.is_receive, &fills) : ring_place(ring, seq);
+
+	require(record);
+	expect(!single || fills == (model.tail - model.head == model.depth));
+	return record;
+}
+
+static void post_one(bool single)
 {
 	const uint64_t n = model.tail++, seq = model.first + n;
 
 	requests[n] = (struct request){ .silent = model.selective && roll(4),
 					.byte_len = model.is_receive ? 0 : SEND_LENGTH };
 	for (struct ring *ring = rings; ring < rings + RINGS; ring++) {
-		*ring_record(ring, seq) = (struct ibv_wc){
-			.wr_id = ~n,
-			.status = requests[n].silent ? RECORD_SILENT : IBV_WC_SUCCESS,
-			.opcode = model.is_receive ? IBV_WC_RECV : IBV_WC_SEND,
-			.byte_len = requests[n].byte_len,
-			.qp_num = QP_NUM,
-		};
+		struct ibv_wc *record = claim(ring, seq, single);
+
+		record->wr_id = ~n;
+		if (!model.is_receive)
+			record_success(record, requests[n].silent ? RECORD_SILENT : IBV_WC_SUCCESS,
+				       IBV_WC_SEND, SEND_LENGTH);
 		if (model.traced)
 			ibal__ring_note(ring, seq, n);
 		ring->tail = seq + 1;
@@ -112,9 +124,32 @@ static void post_one(void)
 static void post(void)
 {
 	const unsigned room = (unsigned)(model.depth - (model.tail - model.head));
+	const bool singly = roll(2);
+	bool fills;
 
-	for (unsigned count = roll(2) ? room : roll(room + 1); count; count--)
-		post_one();
+	for (unsigned count = roll(3) ? roll(room + 1) : room; count; count--)
+		post_one(singly);
+	if (model.tail - model.head == model.depth)
+		expect(!ring_claim(rings, rings->tail, !model.is_receive, &fills));
+}
+
+/* The device refuses a single request. */
+static void post_and_retract(void)
+{
+	if (model.tail - model.head == model.depth)
+		return;
+	post_one(true);
+	model.tail--;
+	for (int i = 0; i < RINGS; i++)
+		ibal__ring_retract(&rings[i], model.first + model.tail);
+}
+
+/* The callback returns. */
+static void retire(void)
+{
+	in_place.count = 0;
+	for (int i = 0; i < RINGS; i++)
+		ring_retire(&rings[i]);
 }
 
 /* Returns what ibal__ring_complete() must. n may be any number. */
@@ -192,9 +227,12 @@ static void complete(void)
 		expect_eq(ibal__ring_complete(&rings[SINGLY], &wc[i]), outcomes[i]);
 	}
 	for (const struct ibv_wc *at = wc; at != end;) {
+		const bool is_next =
+			at->status == IBV_WC_SUCCESS && ring_is_next(&rings[IN_RUNS], at->wr_id);
 		const struct ibv_wc *const next =
 			ring_complete_run(&rings[IN_RUNS], at, end, at->wr_id & WR_ID_RECV);
 
+		expect(!is_next || next != at);
 		if (next == at) {
 			expect_eq(ibal__ring_complete(&rings[IN_RUNS], at), outcomes[at - wc]);
 			at++;
@@ -248,14 +286,17 @@ static void skip_silent(void)
 
 static void lend(void)
 {
-	const unsigned room = 1 + roll(2 * BATCH);
+	const unsigned room = roll(3) ? 1 + roll(2 * BATCH) : 1;
 	const uint64_t ready = first_unfinished() - model.head;
 	const uint64_t to_wrap = rings->mask + 1 - ((model.first + model.head) & rings->mask);
 
 	if (model.selective || !ready)
 		return;
 	for (int i = 0; i < RINGS; i++) {
-		in_place.wc[i] = ring_take_in_place(&rings[i], (int)room, &in_place.count);
+		in_place.count = 1;
+		in_place.wc[i] =
+			room == 1 ? ring_take_one(&rings[i])
+				  : ring_take_in_place(&rings[i], (int)room, &in_place.count);
 		expect_eq(in_place.count, min_size(min_size(ready, min_u32(room, BATCH)), to_wrap));
 	}
 	in_place.from = model.head;
@@ -309,17 +350,19 @@ static void set_up(void)
 	in_place.count = 0;
 	for (int i = 0; i < RINGS; i++) {
 		rings[i] = (struct ring){ 0 };
-		expect_eq(ibal__ring_init(&rings[i], model.depth, model.ordered), 0);
+		expect_eq(ibal__ring_init(&rings[i], model.depth, model.ordered, &slabs), 0);
 		ibal__ring_start(&rings[i], model.is_receive ? WR_ID_RECV : WR_ID_SEND, model.index,
 				 model.first);
+		ibal__ring_label(&rings[i], QP_NUM);
 	}
 }
 
 static void game(void)
 {
 	static const struct move moves[] = {
-		MOVE(post, 25), MOVE(complete, 45),   MOVE(lend, 15),	       MOVE(take, 8),
-		MOVE(flush, 2), MOVE(skip_silent, 8), MOVE(flush_and_void, 1),
+		MOVE(post, 25),		 MOVE(complete, 45), MOVE(lend, 15),
+		MOVE(take, 8),		 MOVE(flush, 2),     MOVE(skip_silent, 8),
+		MOVE(flush_and_void, 1), MOVE(retire, 15),   MOVE(post_and_retract, 4),
 	};
 
 	set_up();

@@ -352,5 +352,6 @@ const struct provider ibal__ibverbs_provider = {
 	.detach_mcast = ibal__ibverbs_detach_mcast,
 	.create_unlocked_cq = ibal__ibverbs_create_unlocked_cq,
 	.alloc_parent_domain = ibal__ibverbs_alloc_parent_domain,
+	.create_building_qp = ibal__ibverbs_create_building_qp,
 	.dealloc_td = ibal__ibverbs_dealloc_td,
 };

@@ -20,15 +20,19 @@ struct verbs_dev {
 	struct list reader;
 };
 
+/* In place of ibv_create_qp(). send_ops is 0, or as for create_building_qp in struct provider. */
+typedef struct ibv_qp *vendor_create_qp_fn(struct ibv_pd *pd, struct ibv_qp_init_attr *attr,
+					   uint64_t send_ops);
+
 /* How one vendor's adapters differ from what they report, and from the specification. */
 struct vendor {
 	/* matched by vendor_id, because an administrator can rename a device */
 	uint32_t id;
-	unsigned traits;		      /* enum adapter_trait */
-	unsigned false_features;	      /* enum ibal_dev_feature: reported, but not usable */
-	uint8_t max_send_sge, max_recv_sge;   /* as in struct adapter */
-	int spacer_cq_size;		      /* of an idle CQ that must be made first, or 0 */
-	__typeof__(ibv_create_qp) *create_qp; /* in place of that call, or NULL */
+	unsigned traits;		    /* enum adapter_trait */
+	unsigned false_features;	    /* enum ibal_dev_feature: reported, but not usable */
+	uint8_t max_send_sge, max_recv_sge; /* as in struct adapter */
+	int spacer_cq_size;		    /* of an idle CQ that must be made first, or 0 */
+	vendor_create_qp_fn *create_qp;	    /* or NULL */
 };
 
 /* For a call that returned NULL. Some drivers forget to set errno, so clear it beforehand. */
@@ -49,7 +53,7 @@ static inline int verbs_status(int result)
 const struct vendor *ibal__ibverbs_vendor(uint32_t id);
 
 /* mlx5.c */
-__typeof__(ibv_create_qp) ibal__mlx5_create_qp;
+vendor_create_qp_fn ibal__mlx5_create_qp;
 
 /* events.c */
 int ibal__ibverbs_events_start(struct adapter *adapter, bool take_async);
@@ -95,6 +99,9 @@ int ibal__ibverbs_arm_srq(struct ibv_srq *srq, uint32_t limit);
 int ibal__ibverbs_destroy_srq(struct ibv_srq *srq);
 int ibal__ibverbs_create_qp(struct adapter *adapter, struct ibv_pd *pd,
 			    struct ibv_qp_init_attr *attr, struct ibv_qp **qp);
+int ibal__ibverbs_create_building_qp(struct adapter *adapter, struct ibv_pd *pd,
+				     struct ibv_qp_init_attr *attr, uint64_t send_ops,
+				     struct ibv_qp **qp);
 int ibal__ibverbs_modify_qp(struct ibv_qp *qp, const struct ibv_qp_attr *attr, int mask);
 int ibal__ibverbs_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr);
 int ibal__ibverbs_destroy_qp(struct ibv_qp *qp);

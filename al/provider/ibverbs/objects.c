@@ -136,7 +136,20 @@ int ibal__ibverbs_create_qp(struct adapter *adapter, struct ibv_pd *pd,
 	const struct verbs_dev *dev = adapter->private;
 
 	errno = 0;
-	*qp = dev->vendor->create_qp ? dev->vendor->create_qp(pd, attr) : ibv_create_qp(pd, attr);
+	*qp = dev->vendor->create_qp ? dev->vendor->create_qp(pd, attr, 0)
+				     : ibv_create_qp(pd, attr);
+	return *qp ? 0 : verbs_errno();
+}
+
+int ibal__ibverbs_create_building_qp(struct adapter *adapter, struct ibv_pd *pd,
+				     struct ibv_qp_init_attr *attr, uint64_t send_ops,
+				     struct ibv_qp **qp)
+{
+	const struct verbs_dev *dev = adapter->private;
+
+	if (!dev->vendor->create_qp)
+		return -EOPNOTSUPP;
+	*qp = dev->vendor->create_qp(pd, attr, send_ops);
 	return *qp ? 0 : verbs_errno();
 }
 

@@ -1,0 +1,212 @@
+#include "al/verbs/reap.h"
+
+void ibal__queue_serve_waiters(struct queue *queue)
+{
+	ibal__waiters_wake(&queue->waiters, load_relaxed(&queue->ring.retired));
+	if (queue->poster.selective && queue->waiters.top &&
+	    (queue_needs_reaping(queue) || queue_needs_probe(queue)))
+		cold(queue)->ops->stalled(queue);
+	queue->fussy = queue->waiters.top || ring_is_in_callback(&queue->ring);
+}
+
+NOINLINE void ibal__queue_retire(struct queue *queue)
+{
+	if (queue->poster.selective) {
+		ring_skip_silent(&queue->ring);
+		/* It may have been on the ready list only for unsignaled sends. */
+		if (!has_results(queue))
+			list_remove(&queue->ready);
+	}
+	ring_retire(&queue->ring);
+	ibal__queue_serve_waiters(queue);
+}
+
+COLD void ibal__reap_fail_all(struct cq *cq)
+{
+	for (uint32_t i = 1; i < cq->index_count; i++) {
+		if (cq->queues[i])
+			cold(cq->queues[i])->ops->failed(cq->queues[i], IBV_WC_GENERAL_ERR);
+	}
+}
+
+/* ---- Recording completions ---- */
+
+/*
+ * Completes the send before the probe. If the probe succeeded, so did that send. If it failed, the
+ * send's outcome is unknown, so it is flushed.
+ */
+static int complete_probe(struct queue *queue, const struct ibv_wc *wc)
+{
+	const struct ibv_wc proxy = {
+		.wr_id = wc->wr_id - WR_ID_PROBE,
+		.status = wc->status == IBV_WC_SUCCESS ? IBV_WC_SUCCESS : IBV_WC_WR_FLUSH_ERR,
+	};
+
+	return ibal__ring_complete(&queue->ring, &proxy) == RING_STALE ? RING_STALE
+								       : (int)wc->status;
+}
+
+/* Acts on what ibal__ring_complete() or its like has returned. */
+static NOINLINE void note_outcome(struct cq *cq, struct queue *queue, int outcome)
+{
+	if (outcome == RING_STALE) {
+		counter_add(&cq->stale_entries, 1);
+		return;
+	}
+	if (outcome != IBV_WC_SUCCESS) {
+		cq->urgent = true;
+		cold(queue)->ops->failed(queue, (enum ibv_wc_status)outcome);
+	}
+	advance(cq, queue);
+}
+
+/* The slow path: records any one completion of a ring that is not part of a run. */
+static NOINLINE void record_one(struct cq *cq, const struct ibv_wc *wc)
+{
+	struct queue *queue = queue_by_index(cq, wc->wr_id);
+
+	if (!queue)
+		note_outcome(cq, NULL, RING_STALE);
+	else if ((wc->wr_id & WR_ID_KIND_MASK) == WR_ID_PROBE)
+		note_outcome(cq, queue, complete_probe(queue, wc));
+	else
+		note_outcome(cq, queue, ibal__ring_complete(&queue->ring, wc));
+}
+
+static ALWAYS_INLINE void record_shared(struct cq *cq, const struct ibv_wc *wc)
+{
+	struct queue *queue = queue_by_qp_num(cq, wc->qp_num);
+	const int outcome = likely(queue) ? shared_complete(queue, wc) : RING_STALE;
+
+	if (likely(outcome == IBV_WC_SUCCESS))
+		list_if_ready(cq, queue);
+	else
+		note_outcome(cq, queue, outcome);
+}
+
+/* Records a ring's run of completions, or else one of them. Returns the next. */
+static ALWAYS_INLINE const struct ibv_wc *
+record_run(struct cq *cq, const struct ibv_wc *wc, const struct ibv_wc *end, const bool is_receive)
+{
+	struct queue *queue = queue_by_index(cq, wc->wr_id);
+	const struct ibv_wc *next =
+		likely(queue) ? ring_complete_run(&queue->ring, wc, end, is_receive) : wc;
+
+	if (unlikely(next == wc)) {
+		record_one(cq, wc);
+		return wc + 1;
+	}
+	if (unlikely(!queue->simple))
+		advance(cq, queue);
+	else if (likely(!list_linked(&queue->ready)))
+		list_append(&cq->ready, &queue->ready);
+	return next;
+}
+
+static ALWAYS_INLINE void record_all(struct cq *cq, const struct ibv_wc *wc,
+				     const struct ibv_wc *end)
+{
+	while (wc != end) {
+		if (likely(!(wc->wr_id & WR_ID_RECV)))
+			wc = record_run(cq, wc, end, false);
+		else if ((wc->wr_id & WR_ID_KIND_MASK) == WR_ID_RECV)
+			wc = record_run(cq, wc, end, true);
+		else
+			record_shared(cq, wc++);
+	}
+}
+
+/* ---- Polling ---- */
+
+/*
+ * A failed poll loses its batch. If it fails twice in a row, report an empty CQ, so that the caller
+ * stops.
+ */
+static COLD int fail_poll(struct cq *cq)
+{
+	const uint64_t now = load_relaxed(&cq->entries) + load_relaxed(&cq->direct) + 1;
+	const bool again = cq->failed_at == now;
+
+	cq->failed_at = now;
+	ibal__reap_fail_all(cq);
+	return again ? 0 : REAP_BATCH;
+}
+
+static ALWAYS_INLINE bool leave_run(struct poll *poll, struct queue *queue, int result,
+				    int recorded)
+{
+	poll->result = result;
+	poll->recorded = recorded;
+	poll->first = queue;
+	return false;
+}
+
+HOT bool ibal__reap_extended_run(struct cq *cq, struct poll *poll, struct queue *queue, int result)
+{
+	struct ibv_cq_ex *native = (struct ibv_cq_ex *)cq->native;
+	struct ring *ring = &queue->ring;
+	/* The poll keeps room for a completion that ends the run. */
+	const uint64_t most = min_size(load_acquire(&ring->tail) - ring->done, REAP_BATCH - 2);
+	int more = 0;
+
+	if (likely(!result) && likely(most) && likely(!(ring->tag & WR_ID_RECV)))
+		more = poll_skip_run(native, ring_wr_id(ring, ring->done), most, &result);
+	ring->done += (uint64_t)more;
+	if (unlikely(result != ENOENT))
+		return leave_run(poll, queue, result, 1 + more);
+	ibv_end_poll(native);
+	counter_add(&cq->entries, 1 + (uint64_t)more);
+	return true;
+}
+
+HOT bool ibal__reap_array_run(struct cq *cq, struct poll *poll, struct queue *queue, int result)
+{
+	const struct ibv_wc *const wc = poll->wc, *const end = wc + result;
+	const struct ibv_wc *next = wc->wr_id & WR_ID_RECV
+					    ? ring_complete_run(&queue->ring, wc, end, true)
+					    : ring_complete_run(&queue->ring, wc, end, false);
+
+	if (unlikely(next != end) || unlikely(result == REAP_BATCH))
+		return leave_run(poll, queue, result, (int)(next - wc));
+	counter_add(&cq->entries, (uint64_t)result);
+	return true;
+}
+
+HOT int ibal__reap_finish(struct cq *cq, struct poll *poll)
+{
+	struct ibv_wc *const next = poll->wc + poll->recorded;
+	const struct ibv_wc *end = next;
+	int result = poll->result;
+	bool failed = result < 0;
+
+	if (poll->recorded)
+		list_if_ready(cq, poll->first);
+	if (cq->method == POLL_EXTENDED) {
+		struct ibv_cq_ex *native = (struct ibv_cq_ex *)cq->native;
+
+		if (likely(!result))
+			end = poll_copy(native, next, poll->wc + REAP_BATCH, &result);
+		if (likely(end != poll->wc))
+			ibv_end_poll(native);
+		failed = result && result != ENOENT;
+	} else if (likely(!failed)) {
+		end = poll->wc + result;
+	}
+	counter_add(&cq->entries, (uint64_t)(end - poll->wc));
+	record_all(cq, next, end);
+	return unlikely(failed) ? fail_poll(cq) : (int)(end - poll->wc);
+}
+
+int ibal__reap(struct cq *cq)
+{
+	const uint64_t before = load_relaxed(&cq->entries);
+	struct poll poll;
+	struct queue *queue = NULL;
+	const enum found found = reap_begin(cq, cq->native, &poll, &queue);
+
+	if (found == FOUND_MORE)
+		return ibal__reap_finish(cq, &poll);
+	if (found != FOUND_NONE)
+		list_found(cq, found, queue);
+	return (int)(load_relaxed(&cq->entries) - before);
+}
