@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
+#include <signal.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -70,6 +71,40 @@ TEST(a_reset_qp_keeps_its_number_and_links_again)
 	require_eq(next_completion(&a).status, IBV_WC_SUCCESS);
 	host_close(&a);
 	host_close(&b);
+}
+
+TEST(a_qp_that_is_reset_while_its_peer_is_stopped_links_again)
+{
+	struct address peer;
+	struct host host;
+	int link[2], status;
+	pid_t child;
+	char byte;
+
+	require_eq(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, link), 0);
+	child = fork();
+	if (!child) {
+		host_open(&host);
+		close(link[0]);
+		swap_addresses(&host, link[1]);
+		raise(SIGSTOP);
+		_exit((int)read(link[1], &byte, 1));
+	}
+	host_open(&host);
+	peer = address_of(&host);
+	require_eq(write(link[0], &peer, sizeof(peer)), sizeof(peer));
+	require_eq(read(link[0], &peer, sizeof(peer)), sizeof(peer));
+	require(waitpid(child, &status, WUNTRACED) == child && WIFSTOPPED(status));
+	link_to(&host, &peer);
+	require_eq(move_to(&host, IBV_QPS_RESET), 0);
+	link_to(&host, &peer);
+	require_eq(post(&host, IBV_WR_RDMA_WRITE, &peer), 0);
+	require_eq(kill(child, SIGCONT), 0);
+	require_eq(next_completion(&host).status, IBV_WC_SUCCESS);
+
+	close(link[0]);
+	require(wait(&status) > 0 && status == 0);
+	host_close(&host);
 }
 
 TEST(a_long_chain_is_posted_up_to_the_request_that_does_not_fit)

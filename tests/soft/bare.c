@@ -212,7 +212,7 @@ struct ibv_qp_attr bare_path(const struct ibv_qp *to)
 	};
 }
 
-void bare_start(struct ibv_qp *qp, struct ibv_qp_attr path)
+void bare_start_unnoticed(struct ibv_qp *qp, struct ibv_qp_attr path)
 {
 	path.qp_state = IBV_QPS_RTR;
 	require_eq(soft->modify_qp(qp, &path,
@@ -226,6 +226,11 @@ void bare_start(struct ibv_qp *qp, struct ibv_qp_attr path)
 					   IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
 					   IBV_QP_MAX_QP_RD_ATOMIC),
 		   0);
+}
+
+void bare_start(struct ibv_qp *qp, struct ibv_qp_attr path)
+{
+	bare_start_unnoticed(qp, path);
 	bare_settle(soft_dev_of(qp->context));
 }
 

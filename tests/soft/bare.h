@@ -53,6 +53,8 @@ int bare_destroy_qp(struct ibv_qp *qp);
 /* What the moves to RTR and RTS need, for a test to alter. */
 struct ibv_qp_attr bare_path(const struct ibv_qp *to);
 void bare_start(struct ibv_qp *qp, struct ibv_qp_attr path);
+/* It drives no socket, so a peer that is linked through one has yet to notice. */
+void bare_start_unnoticed(struct ibv_qp *qp, struct ibv_qp_attr path);
 void bare_link(struct ibv_qp *a, struct ibv_qp *b);
 void bare_fail(struct ibv_qp *qp);
 enum ibv_qp_state bare_state(struct ibv_qp *qp);

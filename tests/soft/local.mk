@@ -6,6 +6,7 @@ tests_soft_soft_SOURCES = tests/soft/bare.c
 tests_soft_soft_SOURCES += tests/soft/processes.c
 tests_soft_soft_SOURCES += tests/soft/quirks_of_calls.c
 tests_soft_soft_SOURCES += tests/soft/quirks_of_entries.c
+tests_soft_soft_SOURCES += tests/soft/relink.c
 tests_soft_soft_SOURCES += tests/soft/slow.c
 tests_soft_soft_SOURCES += tests/soft/sockets.c
 tests_soft_soft_SOURCES += tests/soft/states.c

@@ -175,6 +175,7 @@ static void shutdown_link(struct soft_qp *qp)
 
 	unlink_qp(qp);
 	if (peer) {
+		peer->link.spent = qp->sq.head || peer->sq.head;
 		unlink_qp(peer);
 		kick(peer);
 	}
@@ -207,7 +208,7 @@ void ibal__soft_link_init(struct soft_qp *qp)
 
 static bool is_addressed_to(const struct soft_qp *qp, const struct soft_qp *other)
 {
-	return (qp->state == IBV_QPS_RTR || qp->state == IBV_QPS_RTS) && !qp->link.unreachable &&
+	return (qp->state == IBV_QPS_RTR || qp->state == IBV_QPS_RTS) && !qp->link.spent &&
 	       !soft_is_unreliable(qp) && qp->attr.dest_qp_num == other->ibv.qp_num &&
 	       !memcmp(qp->attr.ah_attr.grh.dgid.raw, other->dev->gid.raw, sizeof(union ibv_gid));
 }

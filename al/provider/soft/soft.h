@@ -224,7 +224,8 @@ struct soft_link {
 	struct soft_qp
 		*peer; /* in this process, while each names the other and neither has failed */
 	struct remote *remote; /* if the peer is in another process; freed with the QP */
-	bool unreachable;      /* no peer will ever answer */
+	bool unreachable;      /* while it has no peer, a send fails instead of waiting for one */
+	bool spent;	       /* requests have passed, so no other QP can take the peer's place */
 	bool cut;	       /* a peer in another process is to fail too */
 	uint64_t deadline;     /* of the oldest send, if it waits for a limited time; else 0 */
 	struct ibal_task task; /* for the deadline, and the socket to another process */

@@ -110,11 +110,32 @@ static void deliver(struct remote *remote)
 	}
 }
 
+static int meet(struct remote *remote, const struct ibv_qp_attr *attr)
+{
+	const struct remote_end own = { remote->qp->dev->gid, remote->qp->ibv.qp_num };
+	const struct remote_end peer = { attr->ah_attr.grh.dgid, attr->dest_qp_num };
+
+	return ibal__remote_meet(&remote->socket, &own, &peer);
+}
+
+/* Such a QP calls its own listener and then closes it, so it would lose every connection. */
+static bool names_itself(const struct soft_qp *qp)
+{
+	return qp->attr.dest_qp_num == qp->ibv.qp_num &&
+	       !memcmp(qp->attr.ah_attr.grh.dgid.raw, qp->dev->gid.raw, sizeof(union ibv_gid));
+}
+
 static void lose_peer(struct remote *remote)
 {
 	struct soft_qp *qp = remote->qp;
 
 	disconnect(remote);
+	/*
+	 * The peer may only have been reset. If it has said nothing, this end is still at its first
+	 * sequence numbers, and can start afresh. If that fails, the peer just stays unreachable.
+	 */
+	if (!qp->link.spent && !names_itself(qp))
+		meet(remote, &qp->attr);
 	/*
 	 * The QP must fail, because only a flush returns the SRQ buffer that it has taken. Let a
 	 * queued send fail first, since its status gives the reason.
@@ -137,6 +158,7 @@ static void read_in(struct remote *remote)
 	got = recv(remote->socket.fd, in->block + in->end, IWARP_BUFFER_SIZE - in->end, 0);
 	if (got > 0) {
 		in->end += (size_t)got;
+		remote->qp->link.spent = true;
 		deliver(remote);
 	} else if (!got || errno != EAGAIN) {
 		lose_peer(remote);
@@ -220,8 +242,6 @@ static const struct soft_transport transport = {
 
 int ibal__remote_link(struct soft_qp *qp, const struct ibv_qp_attr *attr)
 {
-	const struct remote_end own = { qp->dev->gid, qp->ibv.qp_num };
-	const struct remote_end peer = { attr->ah_attr.grh.dgid, attr->dest_qp_num };
 	struct remote *remote = calloc(1, sizeof(*remote));
 	int err;
 
@@ -229,7 +249,7 @@ int ibal__remote_link(struct soft_qp *qp, const struct ibv_qp_attr *attr)
 		return -ENOMEM;
 	remote->qp = qp;
 	remote->requester = (struct remote_requester){ .next = qp->sq.head, .window = UINT32_MAX };
-	err = ibal__remote_meet(&remote->socket, &own, &peer);
+	err = meet(remote, attr);
 	if (err)
 		goto free;
 	err = watch(remote);

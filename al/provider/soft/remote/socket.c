@@ -182,6 +182,21 @@ static int answer(struct remote_socket *sock)
 	return -EAGAIN;
 }
 
+/*
+ * A peer that is reset and linked again calls again, so only its last connection is alive. After
+ * the shutdown it is refused, and listens instead.
+ */
+static int answer_last(struct remote_socket *sock)
+{
+	int err;
+
+	shutdown(sock->listener, SHUT_RD);
+	do
+		err = answer(sock);
+	while (!err);
+	return err == -EAGAIN ? 0 : err;
+}
+
 static bool is_greater(const struct remote_end *a, const struct remote_end *b)
 {
 	const int order = memcmp(a->gid.raw, b->gid.raw, sizeof(a->gid.raw));
@@ -203,12 +218,10 @@ static int meet(struct remote_socket *sock, const struct remote_end *own,
 		err = call(sock, own, peer);
 	if (err || sock->fd < 0)
 		return err;
-	if (is_greater(own, peer)) {
-		shutdown(sock->listener, SHUT_RD);
-		err = answer(sock);
-	}
+	if (is_greater(own, peer))
+		err = answer_last(sock);
 	hang_up(&sock->listener);
-	return err == -EAGAIN ? 0 : err;
+	return err;
 }
 
 int ibal__remote_meet(struct remote_socket *sock, const struct remote_end *own,
@@ -235,6 +248,9 @@ int ibal__remote_accept(struct remote_socket *sock)
 
 	lock_sockets();
 	err = answer(sock);
+	/* At the limit on descriptors this fails even if nobody else has called. */
+	if (!err)
+		answer_last(sock);
 	unlock_sockets();
 	return err;
 }
