@@ -1,6 +1,8 @@
 /* The word "slow", and what a dispatcher does between native calls that take time. */
+#include <sched.h>
 #include <time.h>
 
+#include "tests/soft/bare.h"
 #include "tests/support/rig.h"
 
 #include <ibal/class.h>
@@ -10,6 +12,7 @@
 
 static atomic_uint slow_calls, calls_in_progress, overlapping_calls, handler_runs;
 static atomic_bool calls_await_the_handler;
+static void (*amid_next_call)(void);
 
 /* The linker sends the library's calls here: see local.mk. */
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
@@ -23,8 +26,13 @@ int __wrap_clock_nanosleep(clockid_t clock, int flags, const struct timespec *ti
 {
 	const struct timespec moment = { .tv_nsec = 50000 };
 	const unsigned runs = handler_runs;
+	void (*const intruder)(void) = amid_next_call;
 	int err;
 
+	if (intruder) {
+		amid_next_call = NULL;
+		intruder();
+	}
 	slow_calls++;
 	overlapping_calls += calls_in_progress++ > 0;
 	while (calls_await_the_handler && handler_runs == runs && calls_in_progress == 1)
@@ -184,4 +192,71 @@ TEST(with_two_threads_a_busy_cq_is_served_during_each_slow_call)
 	tear_down_beside_a_busy_cq(2, destroy_each);
 	tear_down_beside_a_busy_cq(2, destroy_their_cq);
 	require_lt(overlapping_calls, CLOSING_QPS / 10);
+}
+
+/* The library never lets a bind race a deregistration, but a program under ibal-sim can. */
+static struct {
+	struct bare *bare;
+	struct ibv_mr *mr;
+	struct ibv_mw *mw;
+	enum ibv_wc_status status;
+} binding;
+
+static void prepare_binding(void)
+{
+	struct bare *bare = binding.bare = bare_open(SLOW_DEVICE, 0);
+
+	require_eq(soft->reg_mr(bare->pd, bare->bytes, BARE_SIZE, (uintptr_t)bare->bytes,
+				BARE_ACCESS | IBV_ACCESS_MW_BIND, &binding.mr),
+		   0);
+	require_eq(soft->alloc_mw(bare->pd, &binding.mw), 0);
+}
+
+static void bind_window(void)
+{
+	const struct ibv_mw_bind_info whole = { binding.mr, (uintptr_t)binding.bare->bytes,
+						BARE_SIZE, IBV_ACCESS_REMOTE_WRITE };
+	struct ibv_send_wr *bad, wr = { .opcode = IBV_WR_BIND_MW,
+					.send_flags = IBV_SEND_SIGNALED,
+					.bind_mw = { binding.mw, binding.mw->rkey, whole } };
+	struct ibv_wc wc;
+
+	require_eq(ibv_post_send(binding.bare->a, &wr, &bad), 0);
+	require_eq(ibv_poll_cq(binding.bare->cq_a, 1, &wc), 1);
+	binding.status = wc.status;
+}
+
+TEST(a_deregistration_that_a_bind_overtakes_is_refused)
+{
+	prepare_binding();
+	amid_next_call = bind_window;
+	require_eq(soft->dereg_mr(binding.mr), -EBUSY);
+	require_eq(binding.status, IBV_WC_SUCCESS);
+	require_eq(soft->dealloc_mw(binding.mw), 0);
+	require_eq(soft->dereg_mr(binding.mr), 0);
+	bare_close(binding.bare);
+}
+
+static void *deregister(void *mr)
+{
+	require_eq(soft->dereg_mr(mr), 0);
+	return NULL;
+}
+
+TEST(a_bind_that_a_deregistration_overtakes_fails_though_the_key_is_still_known)
+{
+	pthread_t thread;
+
+	prepare_binding();
+	/* The deregistration stops at this lock, before it removes the key. */
+	pthread_mutex_lock(&binding.bare->dev->lock);
+	require_eq(pthread_create(&thread, NULL, deregister, binding.mr), 0);
+	while (!container_of(binding.mr, struct soft_mr, ibv)->windows)
+		sched_yield();
+	bind_window();
+	pthread_mutex_unlock(&binding.bare->dev->lock);
+	require_eq(pthread_join(thread, NULL), 0);
+	require_eq(binding.status, IBV_WC_MW_BIND_ERR);
+	require_eq(soft->dealloc_mw(binding.mw), 0);
+	bare_close(binding.bare);
 }

@@ -413,12 +413,12 @@ static int destroy(const struct call *call, enum object_kind kind)
 	struct event_target *target;
 	int err;
 
-	/* That is rxe's error for an MR which is in use. */
-	if (!object || (kind == OBJECT_MR && device_has_windows(object->native)))
+	if (!object)
 		return -EINVAL;
 	err = release(object);
+	/* EINVAL is rxe's error for an MR which is in use. */
 	if (err == -EBUSY)
-		return err;
+		return kind == OBJECT_MR && device_has_windows(object->native) ? -EINVAL : err;
 	target = &object->target;
 	if (kind == OBJECT_CQ)
 		*reported++ = file_withdraw(target->channel, &target->cq_events, NULL);

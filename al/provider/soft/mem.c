@@ -124,9 +124,13 @@ int ibal__soft_dereg_mr(struct ibv_mr *native)
 	struct soft_mr *mr = container_of(native, struct soft_mr, ibv);
 	struct soft_dev *dev = soft_dev_of(native->context);
 	int err = mr->windows ? -EBUSY : soft_begin_destroy(dev);
+	unsigned none = 0;
 
 	if (err)
 		return err;
+	/* A window that outlived its MR would open the next MR to get this key. */
+	if (!atomic_compare_exchange_strong(&mr->windows, &none, SOFT_MR_LEAVING))
+		return -EBUSY;
 	pthread_mutex_lock(&dev->lock);
 	soft_table_remove(&dev->keys, &native->lkey);
 	dev->freed_key = native->lkey;

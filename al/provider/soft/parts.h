@@ -8,12 +8,14 @@
 #include "al/provider/soft/soft.h"
 
 #define SOFT_DEFER_MS 1
+/* The MR is being deregistered, and takes no more windows. */
+#define SOFT_MR_LEAVING UINT32_MAX
 
 struct soft_mr {
 	struct ibv_mr ibv;
 	uint64_t iova;
 	unsigned access;
-	atomic_uint windows; /* that are bound to it */
+	atomic_uint windows; /* that are bound to it, or SOFT_MR_LEAVING */
 };
 
 /* words.c. It sets the error text. */

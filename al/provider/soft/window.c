@@ -2,8 +2,9 @@
  * Memory windows, of type 2B: only the QP that has bound a window can reach or invalidate it.
  * ibal-sim changes a new window's type to 1, and then every QP of its PD can reach and rebind it.
  *
- * A window names its MR by key, so an access through it is checked twice, and needs no other
- * protection against a deregistration. Windows are found and freed by the rules of mem.c.
+ * A window names its MR by key, so an access through it is checked twice. The MR counts its
+ * windows, and stays registered while it has any. Windows are found and freed by the rules of
+ * mem.c.
  */
 #include <stdlib.h>
 
@@ -128,15 +129,29 @@ static bool may_bind(const struct soft_mr *mr, uint64_t addr, const struct soft_
 	       bind->length && soft_is_within(addr - mr->iova, bind->length, mr->ibv.length);
 }
 
+static bool count_window(struct soft_mr *mr)
+{
+	unsigned count = mr->windows;
+
+	while (count != SOFT_MR_LEAVING) {
+		if (atomic_compare_exchange_weak(&mr->windows, &count, count + 1))
+			return true;
+	}
+	return false;
+}
+
 static bool bind_free(struct soft_qp *qp, struct soft_mw *mw, const struct soft_send *send)
 {
 	struct soft_mr *mr = soft_find_mr(qp->dev, send->bind.lkey);
 	uint32_t unbound = 0;
 
 	if (!mr || mr->ibv.pd != qp->ibv.pd || !may_bind(mr, send->remote_addr, &send->bind) ||
-	    !atomic_compare_exchange_strong(&mw->qp_num, &unbound, qp->ibv.qp_num))
+	    !count_window(mr))
 		return false;
-	mr->windows++;
+	if (!atomic_compare_exchange_strong(&mw->qp_num, &unbound, qp->ibv.qp_num)) {
+		mr->windows--;
+		return false;
+	}
 	mw->rkey = send->rkey;
 	mw->addr = send->remote_addr;
 	mw->bind = send->bind;
