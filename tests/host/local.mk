@@ -1,8 +1,9 @@
-# "host" runs anywhere. The others need a real device, so only the guest's jobs run them.
+# "host" runs anywhere. "late_removal" runs under ibal-sim. The others need a real device, so only
+# the guest's jobs run them.
 if HAVE_CHECK
 check_PROGRAMS += tests/host/host
 if HAVE_RDMACM
-check_PROGRAMS += tests/host/verbs tests/host/sigpipe tests/host/cm_mishaps
+check_PROGRAMS += tests/host/verbs tests/host/sigpipe tests/host/cm_mishaps tests/host/late_removal
 endif
 endif
 
@@ -37,3 +38,8 @@ tests_host_cm_mishaps_LDADD = $(support_archive) libibal.a $(test_libs)
 tests_host_cm_mishaps_LDFLAGS = -Wl,--wrap=ibv_query_device,--wrap=ibv_modify_qp \
 	-Wl,--wrap=ibv_destroy_qp,--wrap=rdma_establish,--wrap=rdma_disconnect \
 	-Wl,--wrap=rdma_get_cm_event,--wrap=rdma_init_qp_attr,--wrap=rdma_notify
+
+tests_host_late_removal_SOURCES = tests/contract/cm_rig.c tests/host/late_removal.c
+tests_host_late_removal_LDADD = $(support_archive) libibal.a $(test_libs)
+tests_host_late_removal_LDFLAGS = -Wl,--wrap=ibv_get_device_index,--wrap=rdma_listen \
+	-Wl,--wrap=rdma_get_cm_event,--wrap=rdma_ack_cm_event
