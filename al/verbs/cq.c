@@ -871,7 +871,7 @@ static ALWAYS_INLINE int process(const struct pin_memo *memo, struct pin_record 
 	if (unlikely(found == FOUND_MORE))
 		return budget - deliver_poll(cq, turn.guard, budget, &poll, record);
 	if (!pin_queue(record, queue, footing)) {
-		list_found(cq, found, queue);
+		ibal__reap_list(cq, found, queue);
 		skip_queue(queue);
 		return budget - finish_turn(cq, turn.guard, budget, false);
 	}
@@ -1212,7 +1212,7 @@ static ALWAYS_INLINE int poll_quietly(const struct pin_memo *memo, int room, str
 		count = 0;
 	} else if (unlikely(!slot_is_open(queue->slot, queue->handle)) ||
 		   unlikely(cq->full_poll == 1)) {
-		list_found(cq, found, queue);
+		ibal__reap_list(cq, found, queue);
 		return finish_quiet_poll(cq, guard, wc, 0, room, false);
 	} else if (likely(found == FOUND_ONE)) {
 		counter_add(&cq->entries, 1);

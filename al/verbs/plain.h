@@ -31,18 +31,6 @@ struct plain {
 	struct key_use *use; /* NULL for an inline send */
 };
 
-/* Returns false unless the request has one SGE. */
-static ALWAYS_INLINE bool read_sge(const struct any_wr *wr, uint32_t *length, uint32_t *lkey)
-{
-	if (unlikely(wr->num_sge != 1))
-		return false;
-	if (unlikely(!wr->sg_list))
-		return false;
-	*length = wr->sg_list->length;
-	*lkey = wr->sg_list->lkey;
-	return true;
-}
-
 /* Returns whether a request is plain. It changes nothing in the queue. */
 static ALWAYS_INLINE bool check_plain(enum wr_id_kind kind, struct poster *poster,
 				      const struct any_wr *wr, struct plain *plain)
@@ -50,10 +38,16 @@ static ALWAYS_INLINE bool check_plain(enum wr_id_kind kind, struct poster *poste
 	plain->opcode = kind == WR_ID_SEND ? as_send(wr)->opcode : 0;
 	plain->flags = kind == WR_ID_SEND ? as_send(wr)->send_flags : 0;
 	/* The four flags that we know are the low bits, so one test bounds them and the opcode. */
-	if (unlikely((plain->opcode | plain->flags) > (PLAIN_FLAGS | IBV_SEND_INLINE)) ||
-	    unlikely(!(load_acquire(&poster->plain_opcodes) & UINT64_C(1) << plain->opcode)) ||
-	    !read_sge(wr, &plain->length, &plain->lkey))
+	if (unlikely((plain->opcode | plain->flags) > (PLAIN_FLAGS | IBV_SEND_INLINE)))
 		return false;
+	if (unlikely(!(load_acquire(&poster->plain_opcodes) & UINT64_C(1) << plain->opcode)))
+		return false;
+	if (unlikely(wr->num_sge != 1))
+		return false;
+	if (unlikely(!wr->sg_list))
+		return false;
+	plain->length = wr->sg_list->length;
+	plain->lkey = wr->sg_list->lkey;
 	/* A length of 0 wraps round. */
 	if (unlikely(plain->flags & IBV_SEND_INLINE)) {
 		plain->longest = poster->max_inline;

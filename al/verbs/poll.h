@@ -10,8 +10,8 @@
 #define REAP_BATCH 32
 
 enum poll_method {
-	POLL_ARRAY,
 	POLL_EXTENDED, /* the only kind of CQ on which a driver can be told to take no lock */
+	POLL_ARRAY,
 	POLL_IWARP,
 	POLL_SUSPENDED, /* see ibal__cq_suspend() */
 };

@@ -201,6 +201,7 @@ static ALWAYS_INLINE int build_chain(struct poster *poster, const struct any_wr 
 static ALWAYS_INLINE int post_one(const enum wr_id_kind kind, struct poster *poster, void *native,
 				  const struct any_wr *wr)
 {
+	enum ibv_wc_status status = IBV_WC_SUCCESS;
 	struct plain plain;
 	struct ibv_wc *record;
 	bool fills = false;
@@ -214,19 +215,19 @@ static ALWAYS_INLINE int post_one(const enum wr_id_kind kind, struct poster *pos
 			 : ring_claim(&queue_of(poster)->ring, seq, kind == WR_ID_SEND, &fills);
 	if (unlikely(!record))
 		return POST_AGAIN;
-	if (likely(plain.use))
-		note_key(kind, plain.use, record, seq, seq, true);
-	record_plain(kind, record, wr, &plain, status_of(poster, plain.flags));
-	wr_id = issue_wr_id(kind, poster, record, seq);
 	if (kind == WR_ID_SEND) {
 		uint64_t unsignaled = seq - load_relaxed(&poster->signaled);
 
+		status = status_of(poster, plain.flags);
 		plain.flags = device_flags(poster, plain.flags, &unsignaled, true, fills);
 		if (!unsignaled)
 			store_relaxed(&poster->signaled, seq + 1);
 	}
-	seq++;
-	publish(kind, poster, wr, record, seq);
+	if (likely(plain.use))
+		note_key(kind, plain.use, record, seq, seq, true);
+	record_plain(kind, record, wr, &plain, status);
+	wr_id = issue_wr_id(kind, poster, record, seq);
+	publish(kind, poster, wr, record, seq + 1);
 	return submit_one(kind, poster, native, wr, wr_id, plain.flags);
 }
 

@@ -569,14 +569,27 @@ static NOINLINE int post_to_qp(enum wr_id_kind kind, ibal_qp_t handle, const voi
 	return ibal__post(kind, &queue->poster, wr);
 }
 
+/*
+ * A thread that has no memo of a queue has not used it lately, so its lines are probably not in the
+ * cache. Fetch them together, and not each when the previous one has led to it.
+ */
+static ALWAYS_INLINE void *fetch_poster(struct queue *queue)
+{
+#pragma GCC unroll 8
+	for (size_t at = 0; at < offsetof(struct queue, poster.recent.first.waiters);
+	     at += CACHE_LINE)
+		__builtin_prefetch((const char *)queue + at, 1);
+	return &queue->poster;
+}
+
 static inline void *sends_of(const struct slot *slot)
 {
-	return &((struct queue *)slot->part)->poster;
+	return fetch_poster(slot->part);
 }
 
 static inline void *recvs_of(const struct slot *slot)
 {
-	return &((struct queue *)slot->part)->recvs->poster;
+	return fetch_poster(((struct queue *)slot->part)->recvs);
 }
 
 static const struct call send_call = { POST_CALL(ibal__qp_class, sends_of), MEMOS_OF_SENDS };

@@ -197,6 +197,12 @@ HOT int ibal__reap_finish(struct cq *cq, struct poll *poll)
 	return unlikely(failed) ? fail_poll(cq) : (int)(end - poll->wc);
 }
 
+void ibal__reap_list(struct cq *cq, enum found found, struct queue *queue)
+{
+	counter_add(&cq->entries, found == FOUND_ONE);
+	list_if_ready(cq, queue);
+}
+
 int ibal__reap(struct cq *cq)
 {
 	const uint64_t before = load_relaxed(&cq->entries);
@@ -207,6 +213,6 @@ int ibal__reap(struct cq *cq)
 	if (found == FOUND_MORE)
 		return ibal__reap_finish(cq, &poll);
 	if (found != FOUND_NONE)
-		list_found(cq, found, queue);
+		ibal__reap_list(cq, found, queue);
 	return (int)(load_relaxed(&cq->entries) - before);
 }

@@ -197,10 +197,6 @@ static ALWAYS_INLINE enum found reap_begin(struct cq *cq, struct ibv_cq *native,
 }
 
 /* For a caller of reap_begin() that does not hand the queue's completions over at once. */
-static inline void list_found(struct cq *cq, enum found found, struct queue *queue)
-{
-	counter_add(&cq->entries, found == FOUND_ONE);
-	list_if_ready(cq, queue);
-}
+void ibal__reap_list(struct cq *cq, enum found found, struct queue *queue);
 
 #endif
