@@ -233,6 +233,39 @@ TEST(the_next_post_recovers_a_uc_qp_without_the_dispatcher)
 	rig_close(rig);
 }
 
+/* Several times round the rings, singly and in pairs. */
+TEST(a_failure_that_a_qp_survives_is_not_reported_again_for_a_later_request)
+{
+	struct rig *rig = rig_open_device("soft", NULL);
+	const struct ibal_qp_attr attr = { .cap = { .max_send_wr = 4, .max_recv_wr = 4 } };
+	struct end *a = ud_qp(rig, &attr), *b = ud_qp(rig, &attr);
+	const struct target *target = target_of(a, b);
+	struct pair pair = uc_pair(rig, attr);
+
+	require_ok(end_recv(b, 64));
+	require_ok(ud_send(a, target, 200));
+	require_eq(await_recv(b, 0)->wc.status, IBV_WC_LOC_LEN_ERR);
+	rig_exchange(pair.a, pair.b);
+	for (size_t i = 1; i <= 2; i++) {
+		require_ok(ibal_soft_fail_send(pair.a->qp, 1, IBV_WC_LOC_PROT_ERR));
+		post_sends(pair.a, i);
+		require_ne(await_send(pair.a, pair.a->sends.posted - 1)->wc.status, IBV_WC_SUCCESS);
+	}
+	for (size_t i = 0; i < 100; i++) {
+		const size_t sent = pair.a->sends.posted, count = 1 + i % 2;
+
+		ud_exchange(a, target, b);
+		post_recvs(pair.b, count);
+		post_sends(pair.a, count);
+		for (size_t n = sent; n < sent + count; n++) {
+			require_eq(await_send(pair.a, n)->wc.status, IBV_WC_SUCCESS);
+			require_eq(await_send(pair.a, n)->wc.vendor_err, 0);
+		}
+		await_recv(pair.b, pair.b->recvs.posted - 1);
+	}
+	rig_close(rig);
+}
+
 TEST(a_ud_qp_that_the_device_has_stopped_ends_with_the_cause)
 {
 	struct rig *rig = rig_open_device("soft", NULL);

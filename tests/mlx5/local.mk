@@ -30,4 +30,5 @@ tests_mlx5_mlx5_SOURCES += tests/mlx5/invalidation.c
 tests_mlx5_mlx5_SOURCES += tests/mlx5/removal.c
 tests_mlx5_mlx5_SOURCES += tests/mlx5/shared_receives.c
 tests_mlx5_mlx5_SOURCES += tests/mlx5/slow_removal.c
+tests_mlx5_mlx5_SOURCES += tests/mlx5/unlocked.c
 tests_mlx5_mlx5_LDADD = $(support_archive) libibal.a $(test_libs) -lmlx5 -ldl

@@ -15,6 +15,9 @@
  * the device cannot link: then they connect over IBAL_TEST_ADDRESS (127.0.0.1). With "socket",
  * soft QPs are linked as if each were in a process of its own.
  *
+ * IBAL_TEST_SINGLE_THREADED makes every CQ single_threaded. That is safe in the tests that have
+ * several threads too, but a build with sanitizers would report them.
+ *
  * An attr may be NULL, and the rig fills in the callbacks, the context and missing CQs. What it
  * returns is freed by rig_close(), so it can be read after the object has gone. Make objects from
  * one thread at a time.

@@ -1,6 +1,7 @@
 /* The rig's buffers, CQs and SRQs. */
 #include "tests/support/rig_bytes.h"
 
+#include <stdlib.h>
 #include <unistd.h>
 
 struct buffer *rig_buffer_in(struct rig *rig, ibal_pd_t pd, const struct ibal_mr_attr *attr)
@@ -67,6 +68,7 @@ struct queue *rig_cq(struct rig *rig, const struct ibal_cq_attr *attr)
 	struct queue *queue = rig_watch(rig, sizeof(*queue), &own.obj);
 
 	own.on_event = rig_on_event;
+	own.single_threaded |= getenv("IBAL_TEST_SINGLE_THREADED") != NULL;
 	if (own.mode == IBAL_CQ_POLL)
 		own.on_notify = note_notify;
 	queue->mode = own.mode;

@@ -18,6 +18,7 @@ unit_sources += tests/unit/core_tuning.c
 unit_sources += tests/unit/core_wait.c
 unit_sources += tests/unit/core_words.c
 unit_sources += tests/unit/complib_containers.c
+unit_sources += tests/unit/complib_slab.c
 unit_sources += tests/unit/complib_system.c
 unit_sources += tests/unit/soft_faults.c
 unit_sources += tests/unit/soft_loss.c

@@ -1,5 +1,7 @@
 #include "tests/explore/scenarios/fabric.h"
 
+#include "al/verbs/srq.h"
+
 struct fabric fabric;
 
 static void on_notify(ibal_cq_t cq, void *context)
@@ -105,6 +107,16 @@ static void on_shared_reclaim(const struct ibv_wc *wc, int count, void *context)
 	request_return(NULL, wc, count, true);
 }
 
+/* Most adapters cannot lose a buffer as the soft device can, so their posts skip the SRQ's lock. */
+static void post_as_on_adapters(void)
+{
+	void *srq;
+
+	require_ok(ibal_pin_as(fabric.srq.obj, &ibal__srq_class, &srq));
+	((struct srq *)srq)->shared.loses_buffers = false;
+	require_ok(ibal_unpin(fabric.srq.obj));
+}
+
 void shared_create(uint32_t depth)
 {
 	struct ibal_srq_attr attr = { .obj = actor_attr(&fabric.shared, NULL),
@@ -113,6 +125,8 @@ void shared_create(uint32_t depth)
 
 	require_ok(ibal_srq_create(fabric.pd, &attr, &fabric.srq));
 	fabric.shared.obj = fabric.srq.obj;
+	if (explore_choose(2))
+		post_as_on_adapters();
 }
 
 bool end_try_create(struct end *end, struct queue *queue, uint32_t depth)

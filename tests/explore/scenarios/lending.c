@@ -52,7 +52,7 @@ static void process(void)
 	require_ge(ibal_cq_process(fabric.queue.cq, ONE_BATCH), 0);
 }
 
-static void set_up(void)
+static void make_ends(void)
 {
 	struct ibal_qp_attr attr = { .cap = { depth, 1, 1, 1, 0 },
 				     .selective_signaling = selective,
@@ -62,8 +62,13 @@ static void set_up(void)
 	fabric_open(0, "soft", IBAL_CQ_MANUAL);
 	attr.send_cq = fabric.queue.cq;
 	require_ok(ibal_qp_create(fabric.pd, &attr, &near->qp));
-	end_create(far, &fabric.far_queue, 1);
+	end_create(far, &fabric.far_queue, 4);
 	ends_link(near, far);
+}
+
+static void set_up(void)
+{
+	make_ends();
 	fill();
 }
 
@@ -92,4 +97,45 @@ SCENARIO(results_among_silent_sends_are_copied_out_before_their_room_is_free, .p
 	selective = true;
 	set_up();
 	race_and_finish();
+}
+
+/* Its key is one that the queue knows, so only the first takes the slow path. */
+static void send_one(void)
+{
+	struct ibv_sge sge = { (uintptr_t)fabric.region.bytes, 1, fabric.region.lkey };
+	const struct ibv_send_wr wr = { .wr_id = posted,
+					.sg_list = &sge,
+					.num_sge = 1,
+					.opcode = IBV_WR_SEND,
+					.send_flags = IBV_SEND_SIGNALED };
+
+	require_ok(ibal_qp_post_send(near->qp, &wr));
+	posted++;
+}
+
+static void send_two(void)
+{
+	send_one();
+	send_one();
+}
+
+static void process_twice(void)
+{
+	process();
+	process();
+}
+
+/* The handler reads the ring's lone record, which the next send takes once the ring is empty. */
+SCENARIO(a_lone_result_stays_whole_under_its_handler_while_another_thread_posts, .preemptions = 2)
+{
+	depth = ONE_BATCH;
+	selective = explore_choose(2);
+	make_ends();
+	end_stock(far, 4);
+	send_one();
+	process();
+	send_one();
+	explore_race(process_twice, send_two);
+	fabric_close();
+	require_eq(returned, posted);
 }
