@@ -15,6 +15,7 @@ struct shared_queue {
 	struct list stash;	    /* free records that a post may write without the lock below */
 	_Atomic uint64_t published; /* the sequence number after the last buffer that was posted */
 
+	/* The rest changes only under this lock. A poster reads the atomics without it. */
 	struct biased_lock lock;
 	struct free_list records;
 	struct list orphans;	   /* finished, and for on_reclaim */
@@ -24,7 +25,7 @@ struct shared_queue {
 	bool writable;		   /* IBAL_EVENT_WRITABLE is due */
 
 	/* For a device that can lose a buffer with a QP: see ibal__shared_find_lost(). */
-	bool loses_buffers;
+	bool loses_buffers; /* constant */
 	struct list posted; /* in the order of their posting */
 	struct heap members;
 	struct list doubtful;
@@ -49,13 +50,15 @@ static ALWAYS_INLINE uint32_t shared_outstanding(const struct shared_queue *shar
 /* How many more buffers may be posted. Any thread may ask. */
 static ALWAYS_INLINE uint32_t shared_room(const struct shared_queue *shared)
 {
+	/* In this order, or a buffer that is flushed meanwhile would give its room twice. */
+	const uint32_t outstanding = shared_outstanding(shared);
 	const uint32_t depth = shared->cold.depth, in_doubt = load_relaxed(&shared->in_doubt);
 	uint32_t limit = depth;
 
 	/* A buffer in doubt has left the device's queue, so another can take its place there. */
 	if (unlikely(in_doubt) && load_relaxed(&shared->replaces_doubtful))
 		limit += min_u32(in_doubt, depth);
-	return limit - min_u32(limit, shared_outstanding(shared));
+	return limit - min_u32(limit, outstanding);
 }
 
 /* The poster is set up already. -ENOMEM; ibal__free_list_free() follows in any case. */
@@ -105,8 +108,7 @@ void ibal__shared_arrive(struct queue *queue, struct shared_record *record);
 /* Raises IBAL_EVENT_WRITABLE if a refused post would now fit. */
 void ibal__shared_check_room(struct shared_queue *shared);
 
-/* For the poster: the record for a single buffer; or NULL if there is no room, or the stash is
- * empty. */
+/* For the poster: the record for a single buffer. NULL if the SRQ is full or the stash is empty. */
 static ALWAYS_INLINE struct ibv_wc *shared_claim(struct shared_queue *shared)
 {
 	if (unlikely(!shared_room(shared)) || unlikely(list_empty(&shared->stash)))
@@ -114,7 +116,10 @@ static ALWAYS_INLINE struct ibv_wc *shared_claim(struct shared_queue *shared)
 	return shared_record_begin(shared_record_at(shared->stash.next));
 }
 
-/* The device is about to get the stash's records up to last, whose number is the one before end. */
+/*
+ * The device is about to get the stash's records up to last, whose number is the one before end. A
+ * reaper touches a record only after its completion, so the device orders the two threads.
+ */
 static ALWAYS_INLINE void shared_publish(struct shared_queue *shared, struct list *last,
 					 uint64_t end)
 {

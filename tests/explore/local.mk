@@ -5,6 +5,7 @@ explore_scenarios += tests/explore/scenarios/gate.c
 explore_scenarios += tests/explore/scenarios/graph.c
 explore_scenarios += tests/explore/scenarios/dispatch.c
 explore_scenarios += tests/explore/scenarios/fabric.c
+explore_scenarios += tests/explore/scenarios/srq_mode.c
 explore_scenarios += tests/explore/scenarios/request.c
 explore_scenarios += tests/explore/scenarios/delivery.c
 explore_scenarios += tests/explore/scenarios/posting.c

@@ -47,13 +47,25 @@ static void send_one(void)
 		    err);
 }
 
-/* It leaves one completion in the device. */
+/* What a turn finds. Each takes it down another path. */
+static enum backlog {
+	ONE_IN_ITS_QUEUE,
+	ONE_IN_THE_DEVICE,
+	A_RUN_IN_THE_DEVICE,
+	BACKLOGS
+} backlog;
+
 static void earn_bias(void)
 {
 	take();
 	require_ok(end_send(near));
+	if (backlog != ONE_IN_ITS_QUEUE)
+		take();
 	require_ok(end_send(near));
-	take();
+	if (backlog == ONE_IN_ITS_QUEUE)
+		take();
+	if (backlog == A_RUN_IN_THE_DEVICE)
+		require_ok(end_send(near));
 	explore_post(&biased);
 }
 
@@ -148,6 +160,7 @@ SCENARIO(a_post_by_memo_against_a_destroy_is_refused_or_comes_back_once, .preemp
 SCENARIO(a_poll_by_memo_against_a_destroy_runs_whole_or_not_at_all, .preemptions = 1)
 {
 	set_up(0, any_polled_mode());
+	backlog = explore_choose(BACKLOGS);
 	explore_buffer_stores();
 	explore_race(own_and_take, explore_choose(2) ? destroy_cq : destroy_near);
 	fabric_close();
@@ -159,6 +172,7 @@ SCENARIO(a_handlers_fenced_pin_holds_or_fails_against_a_destroy, .preemptions = 
 	fabric_open(0, "soft", IBAL_CQ_MANUAL);
 	fabric_link(4);
 	end_stock(far, 4);
+	backlog = explore_choose(BACKLOGS);
 	explore_buffer_stores();
 	explore_race(own_and_take, destroy_near);
 	fabric_close();

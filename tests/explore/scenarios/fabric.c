@@ -1,6 +1,6 @@
 #include "tests/explore/scenarios/fabric.h"
 
-#include "al/verbs/srq.h"
+#include "tests/explore/scenarios/srq_mode.h"
 
 struct fabric fabric;
 
@@ -107,26 +107,25 @@ static void on_shared_reclaim(const struct ibv_wc *wc, int count, void *context)
 	request_return(NULL, wc, count, true);
 }
 
-/* Most adapters cannot lose a buffer as the soft device can, so their posts skip the SRQ's lock. */
-static void post_as_on_adapters(void)
+static void on_shared_event(ibal_obj_t obj, const struct ibal_event *event, void *context)
 {
-	void *srq;
-
-	require_ok(ibal_pin_as(fabric.srq.obj, &ibal__srq_class, &srq));
-	((struct srq *)srq)->shared.loses_buffers = false;
-	require_ok(ibal_unpin(fabric.srq.obj));
+	actor_use(context);
+	require_eq(obj, fabric.srq.obj);
+	if (event->type == IBAL_EVENT_WRITABLE)
+		explore_post(&fabric.srq_writable);
 }
 
 void shared_create(uint32_t depth)
 {
 	struct ibal_srq_attr attr = { .obj = actor_attr(&fabric.shared, NULL),
 				      .cap.max_wr = depth,
-				      .on_reclaim = on_shared_reclaim };
+				      .on_reclaim = on_shared_reclaim,
+				      .on_event = on_shared_event };
 
 	require_ok(ibal_srq_create(fabric.pd, &attr, &fabric.srq));
 	fabric.shared.obj = fabric.srq.obj;
-	if (explore_choose(2))
-		post_as_on_adapters();
+	if (!fabric.loses_buffers && explore_choose(2))
+		srq_post_as_on_adapters(fabric.srq);
 }
 
 bool end_try_create(struct end *end, struct queue *queue, uint32_t depth)

@@ -41,6 +41,7 @@ struct end {
 extern struct fabric {
 	/* Set before the open, for the first queue and its ends. */
 	bool counted_pins, single_threaded;
+	bool loses_buffers;    /* the device has the quirk lost-srq-buffer */
 	uint32_t signal_every; /* if not 0, with selective signaling */
 
 	struct actor device;
@@ -52,6 +53,7 @@ extern struct fabric {
 	/* Serves the ends of the first queue, if it is made before them. */
 	struct actor shared;
 	ibal_srq_t srq;
+	unsigned srq_writable; /* events */
 	struct actor listener;
 	struct sockaddr_storage address;
 	void (*when_asked)(ibal_connreq_t request);

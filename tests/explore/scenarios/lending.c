@@ -99,7 +99,7 @@ SCENARIO(results_among_silent_sends_are_copied_out_before_their_room_is_free, .p
 	race_and_finish();
 }
 
-/* Its key is one that the queue knows, so only the first takes the slow path. */
+/* A queue's first request with a key takes the slow path, which has no lone record. */
 static void send_one(void)
 {
 	struct ibv_sge sge = { (uintptr_t)fabric.region.bytes, 1, fabric.region.lkey };
@@ -113,8 +113,12 @@ static void send_one(void)
 	posted++;
 }
 
+/* So does a thread's first call. */
 static void send_two(void)
 {
+	struct ibal_qp_info info;
+
+	require_ok(ibal_qp_get_info(near->qp, &info));
 	send_one();
 	send_one();
 }

@@ -206,6 +206,85 @@ SCENARIO(a_buffer_that_a_closing_qp_takes_from_an_srq_comes_back_once, .preempti
 	fabric_close();
 }
 
+static void refill_srq(void)
+{
+	int err = end_recv(NULL);
+
+	if (err == -EAGAIN) {
+		stage_await(&fabric.srq_writable, 1);
+		err = end_recv(NULL);
+	}
+	require_ok(err);
+}
+
+SCENARIO(a_full_srq_against_a_completion_takes_a_post_or_becomes_writable, .preemptions = 1)
+{
+	fabric_open(1, "soft", IBAL_CQ_DISPATCH);
+	shared_create(1);
+	fabric_link(2);
+	require_ok(end_recv(NULL));
+	explore_race(refill_srq, send_from_far);
+	send_from_far();
+	stage_await(&near->succeeded, 2);
+	fabric_close();
+}
+
+static struct end idle;
+
+static struct ibal_srq_info srq_info(void)
+{
+	struct ibal_srq_info info;
+
+	require_ok(ibal_srq_get_info(fabric.srq, &info));
+	return info;
+}
+
+/* The device loses a buffer with "victim". As long as "idle" lives, it might be filling that one.
+ */
+static void put_a_buffer_in_doubt(void)
+{
+	static struct end victim, peer;
+
+	end_create(&idle, &fabric.queue, 1);
+	end_create(&victim, &fabric.queue, 1);
+	end_create(&peer, &fabric.far_queue, 1);
+	ends_link(&victim, &peer);
+	end_stock(NULL, 1);
+	require_ok(end_send(&peer));
+	stage_await(&victim.returned, 1);
+	end_stock(NULL, 2);
+	require_ok(ibal_qp_disconnect(victim.qp));
+	require(actor_destroy(&victim.actor));
+	stage_await(&victim.actor.destroyed, 1);
+	send_from_far();
+	while (!srq_info().in_doubt)
+		require_ge(ibal_progress(stage.al, DRAIN_MS), 0);
+}
+
+static void post_more_than_the_depth(void)
+{
+	require_eq(end_recv_chain(NULL, CHAIN({ 0 }, { 0 }, { 0 })), -EMSGSIZE);
+}
+
+static void settle_the_doubt(void)
+{
+	require(actor_destroy(&idle.actor));
+	while (srq_info().outstanding)
+		require_ge(ibal_progress(stage.al, DRAIN_MS), 0);
+}
+
+SCENARIO(a_buffer_in_doubt_gives_its_room_only_once, .preemptions = 2, .timers_race = true,
+	 .idle_ms = DRAIN_MS)
+{
+	fabric.loses_buffers = true;
+	fabric_open(0, "soft:lost-srq-buffer", IBAL_CQ_DISPATCH);
+	shared_create(2);
+	fabric_link(2);
+	put_a_buffer_in_doubt();
+	explore_race(post_more_than_the_depth, settle_the_doubt);
+	fabric_close();
+}
+
 static void create_near(void)
 {
 	end_try_create(near, &fabric.queue, 2);
