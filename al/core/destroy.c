@@ -241,7 +241,7 @@ static void finish(struct object *object)
 		return;
 	}
 	ibal__slot_free(object->slot);
-	ibal__object_free(object);
+	object_free(object);
 }
 
 /* Returns whether the object got past its last step. */

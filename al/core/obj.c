@@ -85,14 +85,6 @@ static struct object *allocate(const struct ibal_class *cls, uint8_t edge_count,
 	return object;
 }
 
-void ibal__object_free(struct object *object)
-{
-	if (object && object->packed)
-		ibal__slab_free(object);
-	else
-		free(object);
-}
-
 /* Links the object before it is live, so that its parents stay valid until the commit or abort. */
 static void link_edges(struct object *object, const struct family *family)
 {
@@ -121,7 +113,7 @@ int ibal__object_make(struct instance *instance, const struct ibal_class *cls,
 	object = allocate(cls, family.count, attr->name, packed ? &instance->slabs : NULL);
 	err = object ? ibal__slot_take(instance, &object->slot, &object->handle) : -ENOMEM;
 	if (err) {
-		ibal__object_free(object);
+		object_free(object);
 		if (err == -ENOSPC)
 			ibal_set_error(
 				err, "cannot create the %s: a process can have at most %u objects",

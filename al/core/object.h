@@ -7,9 +7,12 @@
 #ifndef AL_CORE_OBJECT_H
 #define AL_CORE_OBJECT_H
 
+#include <stdlib.h>
+
 #include "al/core/slot.h"
 #include "al/core/task.h"
 #include "complib/list.h"
+#include "complib/slab.h"
 #include "complib/usdt.h"
 
 /*
@@ -121,11 +124,18 @@ static inline struct edge *edge_of(const struct list *link)
 
 /* obj.c */
 
+static inline void object_free(struct object *object)
+{
+	if (object && object->packed)
+		ibal__slab_free(object);
+	else
+		free(object);
+}
+
 /* With no parents, for an instance; otherwise as ibal_obj_new(). The mutex is held. */
 int ibal__object_make(struct instance *instance, const struct ibal_class *cls,
 		      const ibal_obj_t *parents, unsigned count, const struct ibal_obj_attr *attr,
 		      bool packed, struct object **made);
-void ibal__object_free(struct object *object);
 /* Stores the handle and opens the gate. The mutex is held. */
 void ibal__object_publish(struct object *object, ibal_obj_t *handle);
 

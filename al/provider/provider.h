@@ -241,10 +241,9 @@ struct provider {
 	/*
 	 * Queues on which the driver takes no lock; a provider has all four of these, or none. An
 	 * unlocked CQ is an extended one, and comes with a thread domain, or the call fails and
-	 * leaves nothing behind. The
-	 * layer lets one thread at a time poll the CQ, resize it or destroy a QP of it. A QP that
-	 * is created in a parent domain, which dealloc_pd frees, has the same rule for posts, and
-	 * shares it with the other send queues of that thread domain.
+	 * leaves nothing behind. The layer lets one thread at a time poll the CQ, resize it or
+	 * destroy a QP of it. A QP that is created in a parent domain, which dealloc_pd frees, has
+	 * the same rule for posts, and shares it with the other send queues of that thread domain.
 	 */
 	int (*create_unlocked_cq)(struct adapter *adapter, int size, int comp_vector,
 				  struct ibv_comp_channel *channel, void *cq_context,

@@ -78,7 +78,8 @@ static ALWAYS_INLINE uint64_t ring_room(const struct ring *ring, uint64_t tail)
 
 /*
  * For the poster: the record for a single request, whose number is the tail; or NULL if there is no
- * room. If the request is then not posted, call ibal__ring_retract().
+ * room. Sets *fills if the request takes the last room. The request must then be posted, since only
+ * ibal__ring_retract() can take the lone record back.
  */
 static ALWAYS_INLINE struct ibv_wc *ring_claim(struct ring *ring, uint64_t tail, const bool is_send,
 					       bool *fills)
@@ -251,6 +252,7 @@ static ALWAYS_INLINE const struct ibv_wc *ring_take_in_place(struct ring *ring, 
 					ring_until_wrap(ring, head));
 	struct ibv_wc *first = ring_place(ring, head);
 
+	/* A batch is an array, so the lone record moves to its place beside the others. */
 	if (head == load_relaxed(&ring->lone))
 		*first = ring->lone_record;
 	store_release(&ring->head, head + taken);

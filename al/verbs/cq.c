@@ -538,8 +538,7 @@ static ALWAYS_INLINE void end_delivery(struct cq *cq, lock_guard guard, bool mor
 /* What the thread that delivers has got. Each implies those above it. */
 enum footing {
 	CQ_PINNED,
-	CQ_IN_ENTRY, /* the pin is in ENTRY_FOR_PROCESS, so QPs are pinned by reserved_pin_nested()
-		      */
+	CQ_IN_ENTRY, /* the pin is in ENTRY_FOR_PROCESS, which allows reserved_pin_nested() */
 	LOCK_BIASED, /* it has taken the lock by its bias */
 };
 
@@ -863,7 +862,7 @@ static ALWAYS_INLINE int process(const struct pin_memo *memo, struct pin_record 
 
 	if (!begin_turn(cq, turn.guard))
 		return 0;
-	if (unlikely(!list_empty(&cq->ready)))
+	if (unlikely(!list_empty(&cq->ready)) || unlikely(has_events(cq)))
 		return budget - finish_turn(cq, turn.guard, budget, false);
 	found = reap_begin(cq, memo->native, &poll, &queue);
 	if (unlikely(found == FOUND_NONE))

@@ -53,8 +53,7 @@ struct cq {
 	struct list ready;     /* queues that have completions, served round-robin */
 	struct ibv_cq *native;
 	enum poll_method method;
-	/* A "direct" completion went straight to its handler, and counts as one of each of the
-	 * others. */
+	/* "direct" counts those that went straight to a handler; add it to the other two. */
 	_Atomic uint64_t entries, delivered, direct;
 	struct biased_lock lock;
 	_Atomic uint64_t stale_entries;

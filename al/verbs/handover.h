@@ -64,8 +64,7 @@ static ALWAYS_INLINE void copy_in_chain(enum wr_id_kind kind, struct any_wr *cop
 	copy_request(kind, copy, wr);
 }
 
-/* Adds the library's signals to the copies of the sends from first on, and returns how many end
- * unsignaled. */
+/* Adds the library's signals to the copies. Returns how many sends follow the last signal. */
 static inline uint64_t signal_copies(const struct poster *poster, struct ibv_send_wr *copy,
 				     uint64_t first, bool fills)
 {

@@ -83,8 +83,7 @@ static ALWAYS_INLINE void read_the_rest(struct ibv_cq_ex *cq, struct ibv_wc *wc)
 	clear_datagram_fields(wc);
 }
 
-/* Copies out the completion that the CQ shows. Of a send's success it reads only wr_id and status.
- */
+/* Copies out the completion that the CQ shows. Of a send's success, only wr_id and status. */
 static ALWAYS_INLINE void poll_read(struct ibv_cq_ex *cq, struct ibv_wc *wc)
 {
 	wc->wr_id = cq->wr_id;

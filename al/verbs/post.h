@@ -1,7 +1,7 @@
 /*
- * Posting, to send queues, receive queues and SRQs alike. One pass over the chain checks each work
- * request, records it and notes its keys. Then the device gets the whole chain at once. A post
- * never rereads a request that the device has.
+ * Posting, to send queues, receive queues and SRQs alike. A post first checks each work request,
+ * records it and notes its keys. Then the device gets the whole chain at once, as handover.h
+ * describes. A post never rereads a request that the device has.
  *
  * The kind of queue and the form of the post are constants wherever it is inlined, so a post pays
  * only for what it uses.
@@ -21,8 +21,7 @@
 /* Nothing has been posted: try the chain again, by the next slower path. */
 #define POST_AGAIN 1
 
-/* For a poster whose lock, dev, type, depth and max_sge are set. object is the state of the QP or
- * SRQ. */
+/* The poster's lock, dev, type, depth and max_sge are set. object is the QP's or SRQ's state. */
 void ibal__poster_init(struct poster *poster, const void *object, bool single_threaded);
 /* After that, for a send queue. */
 void ibal__poster_init_sends(struct poster *poster);
@@ -113,8 +112,7 @@ static ALWAYS_INLINE ibal_obj_t handle_of(enum wr_id_kind kind, struct poster *p
 	return kind == WR_ID_SHARED ? shared_of(poster)->cold.handle : queue_of(poster)->handle;
 }
 
-/* Publishes the requests below end, for the device is about to get them. last is the last one's
- * record. */
+/* The device is about to get the requests below end. last is the record of the last of them. */
 static ALWAYS_INLINE void publish(enum wr_id_kind kind, struct poster *poster,
 				  const struct any_wr *chain, struct ibv_wc *last, uint64_t end)
 {
@@ -122,6 +120,7 @@ static ALWAYS_INLINE void publish(enum wr_id_kind kind, struct poster *poster,
 		shared_publish(shared_of(poster), &shared_record_of(last)->link, end);
 	else
 		store_release(&queue_of(poster)->ring.tail, end);
+	(void)chain;
 	USDT(post, handle_of(kind, poster), kind, chain);
 	test_hook(HOOK_POST_RECORDED, handle_of(kind, poster));
 }
@@ -138,7 +137,10 @@ static ALWAYS_INLINE int submit_copies(enum wr_id_kind kind, struct poster *post
 	return 0;
 }
 
-/* Ends an ibv_wr_start(). The device takes the whole chain or none of it. */
+/*
+ * Ends an ibv_wr_start(). The device takes the whole chain or none of it. libmlx5 does not refuse
+ * an overflow cleanly, but overwrites the last WQE; the ring's depth rules that out.
+ */
 static ALWAYS_INLINE int submit_built(struct poster *poster, struct ibv_qp_ex *qp,
 				      const struct any_wr *chain)
 {
@@ -195,8 +197,7 @@ static ALWAYS_INLINE int build_chain(struct poster *poster, const struct any_wr 
 
 /*
  * post_chain() for a single plain request, which has nothing to undo. It returns POST_AGAIN for any
- * other request, or if the queue is full. native is the poster's, which the caller may have to hand
- * sooner.
+ * other request, or if the queue is full. native is the poster's, from the caller's memo.
  */
 static ALWAYS_INLINE int post_one(const enum wr_id_kind kind, struct poster *poster, void *native,
 				  const struct any_wr *wr)
@@ -232,8 +233,8 @@ static ALWAYS_INLINE int post_one(const enum wr_id_kind kind, struct poster *pos
 }
 
 /*
- * The first two call nothing but the device, and return POST_AGAIN for a request that is not plain,
- * or if the queue is full.
+ * How post_chain() is compiled. In the plain forms it calls nothing but the device, and returns
+ * POST_AGAIN for a request that is not plain, or if the queue is full.
  */
 enum chain_form {
 	BUILD_PLAIN, /* for a poster that builds */

@@ -337,6 +337,12 @@ static void set_up_posters(struct qp *qp)
 	ibal__log_follow(&qp->log_follower, qp, follow_log_level);
 }
 
+static COLD int fail_depth(const struct poster *poster)
+{
+	return ibal_set_error(-ENOMEM, "cannot create a QP of depth %u: out of memory",
+			      poster->cold->depth);
+}
+
 /* A datagram is one packet. */
 static int set_up_datagrams(struct qp *qp)
 {
@@ -350,8 +356,7 @@ static int set_up_datagrams(struct qp *qp)
 	sends->cold->pd = qp->pd->native;
 	sends->cold->ahs = calloc(sends->cold->depth, sizeof(*sends->cold->ahs));
 	if (!sends->cold->ahs)
-		return ibal_set_error(-ENOMEM, "cannot create a QP of depth %u: out of memory",
-				      sends->cold->depth);
+		return fail_depth(sends);
 	ibal__cq_expect_datagrams(cold(qp->rq)->cq);
 	return 0;
 }
@@ -384,8 +389,7 @@ static int set_up_queue(struct qp *qp, struct queue *queue, enum wr_id_kind kind
 	poster->cold->keys.await = ibal__cq_await_key;
 	/* Set up the ring first: a polling thread can find the queue as soon as it is attached. */
 	if (ibal__ring_init(&queue->ring, poster->cold->depth, keeps_order(qp), ibal__slabs_of(qp)))
-		return ibal_set_error(-ENOMEM, "cannot create a QP of depth %u: out of memory",
-				      poster->cold->depth);
+		return fail_depth(poster);
 	err = ibal__cq_reserve(queue, kind);
 	store_relaxed(&poster->signaled, cold(queue)->first);
 	return err;
@@ -419,8 +423,7 @@ static int explain_refusal(struct qp *qp, int err)
 	return ibal__dev_pinned(qp->dev, err, "create a QP");
 }
 
-/* Makes a native QP that build_send() can post to, if the device has such, and returns whether it
- * has. */
+/* Makes a native QP that build_send() can post to. Returns false if the device has none. */
 static bool try_building(struct qp *qp, struct ibv_qp_init_attr init)
 {
 	struct poster *sends = &qp->sq->poster;

@@ -1,7 +1,7 @@
 /*
- * A work queue, as the request path sees it. post.h fills it, and cq.c empties it. Neither knows
- * what a QP is: they tell the queue's object through struct queue_ops.
- * docs/design.md gives the order of the locks.
+ * A work queue, as the request path sees it. post.h fills it, reap.h completes its requests, and
+ * cq.c empties it. None of them knows what a QP is: they tell the queue's object through struct
+ * queue_ops. docs/design.md gives the order of the locks.
  */
 #ifndef AL_VERBS_QUEUE_H
 #define AL_VERBS_QUEUE_H
@@ -51,7 +51,7 @@ struct poster {
 	_Atomic uint32_t plain_opcodes;
 	uint32_t max_message, max_inline;
 	_Atomic uint8_t traced; /* enum trace_reason */
-	bool builds;		/* the native is an ibv_qp_ex: see build.h */
+	bool builds;		/* the native is an ibv_qp_ex: see handover.h */
 
 	/* For sends. */
 	bool selective;	    /* those without IBV_SEND_SIGNALED are silent */
@@ -138,9 +138,8 @@ struct queue {
 	struct heap waiters; /* for values of ring.retired */
 	bool paused;	     /* completions stay in the queue */
 	bool simple;	     /* it is not paused, and has no SRQ and no silent sends */
-	bool fussy; /* it has waiters, or results came during a callback and may begin with silent
-		       sends */
-	bool in_notify; /* IBAL_CQ_POLL: an on_notify that is still running has polled it */
+	bool fussy;	     /* it may have waiters, or silent sends at its head: see retire() */
+	bool in_notify;	     /* IBAL_CQ_POLL: an on_notify that is still running has polled it */
 
 	ibal_obj_t handle;
 	const struct slot *slot; /* the handle's */
@@ -154,6 +153,8 @@ struct queue {
 	struct poster poster;
 	struct srq_member member[]; /* one, if it is on an SRQ */
 };
+
+_Static_assert(sizeof(struct queue) <= 440, "with its slab's header, a queue is to fit 7 lines");
 
 /* The rest of a queue. */
 struct queue_cold {

@@ -11,8 +11,7 @@
 
 /* ---- Updating waiters and the ready list after a queue has changed ---- */
 
-/* Wakes the waiters whose requests have retired, and tells the queue's object if the rest are
- * stuck. */
+/* Wakes the waiters whose requests have retired. If the rest are stuck, tells the object. */
 void ibal__queue_serve_waiters(struct queue *queue);
 /* retire(), for a queue that is fussy. */
 void ibal__queue_retire(struct queue *queue);
@@ -101,8 +100,8 @@ static ALWAYS_INLINE struct queue *queue_by_qp_num(const struct cq *cq, uint32_t
  */
 enum found {
 	FOUND_NONE,
-	FOUND_ONE,  /* the completion is recorded, but not yet counted */
-	FOUND_RUN,  /* several are recorded and counted, and fewer than REAP_BATCH */
+	FOUND_ONE,  /* the completion is recorded, but not yet counted in cq->entries */
+	FOUND_RUN,  /* several are recorded and counted there, and fewer than REAP_BATCH */
 	FOUND_MORE, /* ibal__reap_finish() must follow */
 };
 
@@ -185,8 +184,8 @@ static ALWAYS_INLINE enum found begin_array(struct cq *cq, struct ibv_cq *native
 }
 
 /*
- * native is the CQ's, which the caller may have to hand sooner. With FOUND_ONE and FOUND_RUN it
- * sets *found.
+ * native is the CQ's; a caller with a memo gets it from there, a load sooner. With FOUND_ONE and
+ * FOUND_RUN it sets *found.
  */
 static ALWAYS_INLINE enum found reap_begin(struct cq *cq, struct ibv_cq *native, struct poll *poll,
 					   struct queue **found)

@@ -19,6 +19,7 @@ struct call {
 	void *(*part_of)(const struct slot *slot);
 	/* The part's lock; or NULL if the call can never apply to this object. */
 	struct biased_lock *(*lock_of)(void *part);
+	/* The libibverbs object that the call goes to. */
 	void *(*native_of)(const void *part);
 	enum reserved_entry entry;
 	unsigned first_memo, memo_count;
@@ -80,7 +81,8 @@ static ALWAYS_INLINE bool shortcut_recall(const struct call *call, struct pin_ct
 /*
  * Pins the object and takes the lock. The memo that it returns is valid until the next such call.
  * End with biased_unlock() and reserved_unpin(). If it returns NULL, the thread has no pin or lock,
- * no error is set, and the caller must take the slow path.
+ * no error is set, and the caller must take the slow path. Without may_search it succeeds only by
+ * a memo, and so only with the bias.
  */
 static ALWAYS_INLINE const struct pin_memo *
 shortcut_enter(const struct call *call, struct pin_ctx ctx, const bool may_search)

@@ -6,6 +6,7 @@
 #include "tests/mlx5/fixture.h"
 
 #include <arpa/inet.h>
+#include <ibal/cm.h>
 
 #define LENGTH 24
 #define DEPTH 100
@@ -293,11 +294,44 @@ TEST(what_the_driver_refuses_to_build_is_not_posted_and_the_qp_goes_on)
 	native = ibv_qp_to_qp_ex(ibal_qp_native(end->qp));
 	real_start = native->wr_start;
 	for (size_t count = 1; count <= 3; count += 2) {
+		const size_t next = end->sends.posted;
+
 		native->wr_start = start_doomed;
-		require_fails(end_post_send(end, writes(&chain, end, count)), ENOMEM);
+		writes(&chain, end, count)->sg_list->length = 1;
+		require_fails(end_post_send(end, chain.wr), ENOMEM);
 		require_ok(end_post_send(end, writes(&chain, end, 2)));
 		require_eq(step_and_process(), 2);
+		require_eq(await_send(end, next)->wc.byte_len, LENGTH);
 	}
 	require_eq(end->sends.returned, 5);
+	rig_close(rig);
+}
+
+static struct end *failed_end;
+
+static void expect_the_event_before(struct end *end, const struct ibv_wc *wc, int count)
+{
+	(void)end;
+	(void)wc;
+	(void)count;
+	require_eq(failed_end->watch.event_count, 1);
+}
+
+/* Otherwise a handler that throws each time would starve the events. */
+TEST(an_event_that_is_due_comes_before_the_completions_of_a_turn)
+{
+	struct chain chain;
+	struct pair pair;
+
+	set_up();
+	pair = warm_pair((struct ibal_qp_attr){ 0 });
+	failed_end =
+		rig_qp(rig, &(struct ibal_qp_attr){ .send_cq = queue->cq, .recv_cq = queue->cq });
+	require_ok(ibal_qp_disconnect(failed_end->qp));
+	rig_settle();
+	require_eq(failed_end->watch.event_count, 0);
+	pair.a->on_completion = expect_the_event_before;
+	require_ok(end_post_send(pair.a, writes(&chain, pair.a, 1)));
+	require_eq(step_and_process(), 1);
 	rig_close(rig);
 }

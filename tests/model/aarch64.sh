@@ -22,7 +22,7 @@ the_core_and_its_tests_compile_for_aarch64() {
 	need_tools
 	cd "$work"
 	"${cc[@]}" -O2 -c "$srcdir"/al/core/*.c "$srcdir/al/verbs/biased_lock.c" \
-		"$srcdir"/complib/{hash,heap,hook,lock,poller,text}.c
+		"$srcdir"/complib/{hash,heap,hook,lock,poller,slab,text}.c
 	"${cc[@]}" -static -o test ./*.o "${files[@]}" "$srcdir/tests/cross/runner.c"
 }
 

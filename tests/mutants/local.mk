@@ -2,7 +2,7 @@
 
 mutant_programs = tests/explore/explore tests/property/property tests/races/races
 mutant_programs += tests/iwarp/iwarp tests/contract/contract
-mutant_programs += tests/unit/unit
+mutant_programs += tests/unit/unit tests/mlx5/mlx5 tests/mlx5/model.so
 
 check-mutants: $(mutant_programs) ibal-stress
 check-mutants-guest: tests/contract/contract
@@ -16,5 +16,6 @@ check-mutants check-mutants-guest:
 		MUTANT_LINK_races='$(tests_races_races_OBJECTS) $(tests_races_races_LDADD)' \
 		MUTANT_LINK_contract='$(tests_contract_contract_OBJECTS) $(tests_contract_contract_LDADD)' \
 		MUTANT_LINK_iwarp='$(tests_iwarp_iwarp_OBJECTS) $(tests_iwarp_iwarp_LDADD)' \
+		MUTANT_LINK_mlx5='$(tests_mlx5_mlx5_OBJECTS) $(tests_mlx5_mlx5_LDADD)' \
 		MUTANT_LINK_stress='$(ibal_stress_OBJECTS) $(ibal_stress_LDADD)'; \
 	$(run_tests) $(@:check-%=%) $(RUNS)

@@ -80,12 +80,13 @@ explorer_finds() {
 
 # test_fails PROGRAM TEST: and it must pass without the fault.
 test_fails() {
-	local link=MUTANT_LINK_$1 flavour=plain
+	local link=MUTANT_LINK_$1 flavour=plain runner=()
 
 	[[ ${!link} != *libibal-hooks.a* ]] || flavour=hooks
-	"tests/$1/$1" "$2" || fail "$2 does not pass even without the fault"
+	[ "$1" != mlx5 ] || runner=("$srcdir/tests/mlx5/run")
+	"${runner[@]}" "tests/$1/$1" "$2" || fail "$2 does not pass even without the fault"
 	build "$1" "$flavour" "$1"
-	must_fail "^FAIL: $2: " "$tmp/$1" "$2"
+	must_fail "^FAIL: $2: " "${runner[@]}" "$tmp/$1" "$2"
 }
 
 # Every function of the script whose name ends in _is_caught, and matches MUTANTS if that is set.

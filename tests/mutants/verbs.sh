@@ -17,8 +17,7 @@ no_look_after_the_users_arming_is_caught() {
 }
 
 a_short_turn_that_overlooks_the_dispatcher_is_caught() {
-	mutate al/verbs/cq.c 'end_delivery(cq, turn.guard, false);' \
-		'cq->delivering = false; biased_unlock(turn.guard);'
+	mutate al/verbs/cq.c 'unlikely(load_relaxed(&cq->deferred)))' 'false)'
 	explorer_finds 'lost wake-up' \
 		a_dispatcher_that_finds_a_process_call_delivering_comes_back_to_arm
 }
@@ -29,24 +28,33 @@ a_second_deliverer_at_once_is_caught() {
 }
 
 a_dispatcher_that_forgets_that_it_missed_its_turn_is_caught() {
-	mutate al/verbs/cq.c $'\t\tcq->missed = true;' ''
+	mutate al/verbs/cq.c $'\t\tcq->deferred |= DEFERRED_TASK;' ''
 	explorer_finds 'lost wake-up' \
 		a_dispatcher_that_finds_a_process_call_delivering_comes_back_to_arm
 }
 
 a_deliverer_that_keeps_a_queue_through_its_teardown_is_caught() {
-	mutate al/verbs/cq.c 'count = reap_lone(cq, &lone);' \
-		'count = reap_lone(cq, &lone); biased_unlock(guard); turn.guard = biased_lock(&cq->lock);'
-	mutate al/verbs/cq.c 'ctx = (struct pin_ctx){ record, queue->handle };
-			if' 'biased_unlock(turn.guard); turn.guard = biased_lock(&cq->lock);
-			ctx = (struct pin_ctx){ record, queue->handle }; if'
+	mutate al/verbs/cq.c 'queue = pop_ready(cq);' \
+		'queue = pop_ready(cq); biased_unlock(turn.guard); turn.guard = biased_lock(&cq->lock);'
 	explorer_finds 'use after free|data race' a_poller_against_a_qps_teardown_touches_nothing_of_it
+}
+
+a_short_turn_that_keeps_a_queue_through_its_teardown_is_caught() {
+	mutate al/verbs/cq.c 'return budget - deliver_poll(cq, turn.guard, budget, &poll, record);' \
+		'return budget - deliver_poll(cq, turn.guard, budget, &poll, record);
+		biased_unlock(turn.guard); turn.guard = biased_lock(&cq->lock);'
+	explorer_finds 'use after free|data race' a_poll_by_memo_against_a_destroy_runs_whole_or_not_at_all
 }
 
 a_descriptor_that_is_cleared_with_no_look_afterwards_is_caught() {
 	mutate al/verbs/cq.c 'end_delivery(cq, guard, !turn.dry || has_backlog(cq));' \
 		'end_delivery(cq, guard, false); if (clears) ibal__cq_fd_clear(&cq->fd, cq->dev);'
 	explorer_finds 'lost wake-up' a_cqs_descriptor_misses_no_completion
+}
+
+a_short_turn_that_puts_completions_before_events_is_caught() {
+	mutate al/verbs/cq.c ' || unlikely(has_events(cq)))' ')'
+	test_fails mlx5 an_event_that_is_due_comes_before_the_completions_of_a_turn
 }
 
 # ---- The ring ----
@@ -80,16 +88,47 @@ a_doubled_entry_that_is_believed_is_caught() {
 	test_fails property a_ring_gives_what_the_model_says_for_any_completions
 }
 
+a_lone_record_that_is_taken_under_its_handler_is_caught() {
+	mutate al/request/ring.h 'tail - load_acquire(&ring->retired)' 'tail - load_acquire(&ring->head)'
+	recompile al/verbs/qp.c
+	explorer_finds 'broken promise|comes back|data race' \
+		a_lone_result_stays_whole_under_its_handler_while_another_thread_posts
+}
+
+a_lone_record_that_outlasts_its_refused_post_is_caught() {
+	mutate al/request/ring.c 'store_relaxed(&ring->lone, seq - 1);' ';'
+	test_fails mlx5 what_the_driver_refuses_to_build_is_not_posted_and_the_qp_goes_on
+}
+
+a_record_that_keeps_the_failure_of_its_last_request_is_caught() {
+	mutate al/request/record.h 'store_pair(&record->status, status, opcode);' \
+		'record->opcode = opcode; if (status) record->status = status;'
+	recompile al/verbs/qp.c al/verbs/post.c al/verbs/reap.c al/verbs/cq.c
+	test_fails contract a_failure_that_a_qp_survives_is_not_reported_again_for_a_later_request
+}
+
+a_retirement_that_overlooks_its_waiters_is_caught() {
+	mutate al/verbs/reap.c 'queue->fussy = queue->waiters.top ||' 'queue->fussy ='
+	explorer_finds 'lost wake-up' an_mr_waits_for_the_handler_of_a_request_that_names_it
+}
+
+a_run_that_passes_over_a_failure_is_caught() {
+	mutate al/verbs/poll.h 'likely(cq->wr_id == wr_id) && likely(cq->status == IBV_WC_SUCCESS)' \
+		'cq->wr_id == wr_id'
+	recompile al/verbs/reap.c
+	test_fails mlx5 a_failure_anywhere_in_a_run_has_its_own_status_and_flushes_the_rest
+}
+
 # ---- Posting ----
 
 a_depth_that_is_not_enforced_is_caught() {
-	mutate al/verbs/post.h 'load_acquire(&ring->head) + ring->depth' 'first + ring->depth'
+	mutate al/verbs/post.h 'ring_room(ring, first);' 'ring->depth;'
 	recompile al/verbs/post.c
 	test_fails property random_posts_and_destroys_give_what_the_model_says
 }
 
 a_short_post_that_ignores_the_depth_is_caught() {
-	mutate al/verbs/post.h 'one ? full :' 'one ? first + 1 :'
+	mutate al/request/ring.h 'if (unlikely(!room))' 'if (false)'
 	recompile al/verbs/qp.c
 	test_fails property random_posts_and_destroys_give_what_the_model_says
 }
@@ -97,6 +136,24 @@ a_short_post_that_ignores_the_depth_is_caught() {
 a_full_queue_that_does_not_look_again_is_caught() {
 	mutate al/verbs/post.c $'queue->ring.depth))\n\t\treturn false;' $'queue->ring.depth))\n\t\treturn true;'
 	explorer_finds 'lost wake-up' a_full_queue_against_a_completion_becomes_writable
+}
+
+a_full_srq_that_does_not_look_again_is_caught() {
+	mutate al/verbs/shared_queue.c 'shared_room(shared) < count;' 'true;'
+	explorer_finds 'lost wake-up' a_full_srq_against_a_completion_takes_a_post_or_becomes_writable
+}
+
+an_srq_that_counts_a_flushed_buffer_as_still_in_doubt_is_caught() {
+	mutate al/verbs/shared_queue.h 'const uint32_t outstanding = shared_outstanding(shared);' ''
+	mutate al/verbs/shared_queue.h 'limit, outstanding)' 'limit, shared_outstanding(shared))'
+	recompile al/verbs/srq.c al/verbs/post.c
+	explorer_finds 'broken promise' a_buffer_in_doubt_gives_its_room_only_once
+}
+
+an_unlocked_srq_post_that_keeps_its_record_is_caught() {
+	mutate al/verbs/shared_queue.h 'list_drop_front(&shared->stash, last);' ''
+	recompile al/verbs/srq.c al/verbs/post.c
+	explorer_finds 'broken promise|data race' a_full_srq_against_a_completion_takes_a_post_or_becomes_writable
 }
 
 # ---- The bias and the memos ----
@@ -156,8 +213,8 @@ a_queue_that_takes_the_other_uses_of_its_key_with_it_is_caught() {
 }
 
 a_table_of_keys_that_goes_by_the_pds_wrapper_is_caught() {
-	mutate al/verbs/qp.c 'poster->keys.await = ' \
-		'poster->keys.context = (void *)qp->pd; poster->keys.await = '
+	mutate al/verbs/qp.c 'poster->cold->keys.await = ' \
+		'poster->cold->keys.context = (void *)qp->pd; poster->cold->keys.await = '
 	mutate al/verbs/mr.c 'mr->pd->native->context' '(void *)mr->pd'
 	test_fails contract an_mr_waits_for_a_receive_posted_through_another_wrapper_of_its_pd
 }
@@ -189,7 +246,7 @@ an_mr_that_takes_a_later_srq_buffer_for_its_own_is_caught() {
 # ---- Silent sends ----
 
 no_probe_for_a_waiter_is_caught() {
-	mutate al/verbs/qp_state.c 'ibal__post_probe(&qp->sq);' ''
+	mutate al/verbs/qp_state.c 'ibal__post_probe(qp->sq);' ''
 	explorer_finds 'lost wake-up|livelock' an_mr_under_a_silent_tail_gets_its_answer_while_the_tail_grows
 }
 
@@ -199,7 +256,7 @@ no_probe_before_the_flush_is_caught() {
 }
 
 a_full_ring_that_ends_silent_is_caught() {
-	mutate al/verbs/post.h ' || seq == full' ''
+	mutate al/verbs/handover.h ' && !fills' ''
 	recompile al/verbs/qp.c al/verbs/post.c
 	explorer_finds 'has no room' a_queue_that_silent_sends_have_filled_empties_by_itself
 }
@@ -207,18 +264,18 @@ a_full_ring_that_ends_silent_is_caught() {
 # ---- Datagrams ----
 
 a_post_that_lets_go_of_its_ah_early_is_caught() {
-	mutate al/verbs/post.c 'poster->ahs[poster->ah_count++] = handle;' 'ibal_unpin(handle);'
+	mutate al/verbs/post.c 'poster->cold->ahs[poster->cold->ah_count++] = handle;' 'ibal_unpin(handle);'
 	explorer_finds 'broken promise|use after free|data race' \
 		a_post_is_refused_or_else_holds_its_closing_ah
 }
 
 a_post_that_leaves_recovery_to_the_dispatcher_is_caught() {
-	mutate al/verbs/qp.c 'load_relaxed(&queue->poster.suspect)' 0
+	mutate al/verbs/qp.c 'load_relaxed(&queue->poster.cold->suspect)' 0
 	explorer_finds 'broken promise' a_send_that_follows_a_failed_one_finds_the_qp_recovered
 }
 
 a_refused_chain_that_keeps_its_ahs_is_caught() {
-	mutate al/verbs/post.c 'i < poster->ah_count' 'i < 0'
+	mutate al/verbs/post.c 'i < poster->cold->ah_count' 'i < 0'
 	test_fails contract a_refused_chain_holds_none_of_its_ahs_and_an_accepted_one_all
 }
 
@@ -231,7 +288,7 @@ a_teardown_that_trusts_the_device_to_flush_is_caught() {
 }
 
 a_disconnect_event_that_overtakes_the_requests_is_caught() {
-	mutate al/verbs/qp_state.c '!awaits_handlers(&qp->sq) && !awaits_handlers(&qp->rq) &&' ''
+	mutate al/verbs/qp_state.c '!awaits_handlers(qp->sq) && !awaits_handlers(qp->rq) &&' ''
 	explorer_finds 'broken promise' a_qp_that_fails_in_two_ways_under_a_post_ends_once
 }
 
