@@ -78,25 +78,17 @@ static ALWAYS_INLINE uint64_t ring_room(const struct ring *ring, uint64_t tail)
 
 /*
  * For the poster: the record for a single request, whose number is the tail; or NULL if there is no
- * room. Sets *fills if the request takes the last room. The request must then be posted, since only
- * ibal__ring_retract() can take the lone record back.
+ * room. The request must then be posted, since only ibal__ring_retract() can take the lone record
+ * back.
  */
-static ALWAYS_INLINE struct ibv_wc *ring_claim(struct ring *ring, uint64_t tail, const bool is_send,
-					       bool *fills)
+static ALWAYS_INLINE struct ibv_wc *ring_claim(struct ring *ring, uint64_t tail, const bool is_send)
 {
-	const uint64_t unretired = is_send ? tail - load_acquire(&ring->retired) : 0;
-
-	if (!is_send || unlikely(unretired + 1 >= ring->depth)) {
-		const uint64_t room = ring_room(ring, tail);
-
-		if (unlikely(!room))
-			return NULL;
-		*fills = room == 1;
-	}
-	if (is_send && !unretired) {
+	if (is_send && tail == load_acquire(&ring->retired)) {
 		store_relaxed(&ring->lone, tail);
 		return &ring->lone_record;
 	}
+	if (unlikely(!ring_room(ring, tail)))
+		return NULL;
 	assume(ring_place(ring, tail));
 	return ring_place(ring, tail);
 }

@@ -40,7 +40,7 @@ static ALWAYS_INLINE bool check_plain(enum wr_id_kind kind, struct poster *poste
 	/* The four flags that we know are the low bits, so one test bounds them and the opcode. */
 	if (unlikely((plain->opcode | plain->flags) > (PLAIN_FLAGS | IBV_SEND_INLINE)))
 		return false;
-	if (unlikely(!(load_acquire(&poster->plain_opcodes) & UINT64_C(1) << plain->opcode)))
+	if (unlikely(!(load_acquire(&poster->plain_opcodes) >> plain->opcode & 1)))
 		return false;
 	if (unlikely(wr->num_sge != 1))
 		return false;

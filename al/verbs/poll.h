@@ -69,9 +69,10 @@ static ALWAYS_INLINE void poll_receive(struct ibv_cq_ex *cq, struct ibv_wc *wc)
 	}
 }
 
-/* For a receive, or a failure. */
-static ALWAYS_INLINE void read_the_rest(struct ibv_cq_ex *cq, struct ibv_wc *wc)
+/* Copies out the completion that the CQ shows, which is a receive's or a failure. */
+static ALWAYS_INLINE void poll_read(struct ibv_cq_ex *cq, struct ibv_wc *wc)
 {
+	wc->wr_id = cq->wr_id;
 	if ((wc->wr_id & WR_ID_KIND_MASK) == WR_ID_SHARED)
 		wc->qp_num = ibv_wc_read_qp_num(cq);
 	if (unlikely(cq->status != IBV_WC_SUCCESS)) {
@@ -81,29 +82,6 @@ static ALWAYS_INLINE void read_the_rest(struct ibv_cq_ex *cq, struct ibv_wc *wc)
 	}
 	poll_receive(cq, wc);
 	clear_datagram_fields(wc);
-}
-
-/* Copies out the completion that the CQ shows. Of a send's success, only wr_id and status. */
-static ALWAYS_INLINE void poll_read(struct ibv_cq_ex *cq, struct ibv_wc *wc)
-{
-	wc->wr_id = cq->wr_id;
-	wc->status = IBV_WC_SUCCESS;
-	if (unlikely(cq->wr_id & WR_ID_RECV) || unlikely(cq->status != IBV_WC_SUCCESS))
-		read_the_rest(cq, wc);
-}
-
-/*
- * Copies out that completion and the next ones, up to end, and returns where it has got to. *err is
- * from the last ibv_next_poll(). The driver has a load fence for each completion, which would wait
- * for any work that we did in between, so they are only copied here.
- */
-static ALWAYS_INLINE struct ibv_wc *poll_copy(struct ibv_cq_ex *cq, struct ibv_wc *wc,
-					      const struct ibv_wc *end, int *err)
-{
-	do
-		poll_read(cq, wc++);
-	while (likely(wc != end) && likely(!(*err = ibv_next_poll(cq))));
-	return wc;
 }
 
 /*

@@ -125,74 +125,38 @@ static ALWAYS_INLINE void publish(enum wr_id_kind kind, struct poster *poster,
 	test_hook(HOOK_POST_RECORDED, handle_of(kind, poster));
 }
 
-static ALWAYS_INLINE int submit_copies(enum wr_id_kind kind, struct poster *poster, void *native,
-				       const struct any_wr *chain, struct any_wr *copies)
+static ALWAYS_INLINE int submit(enum wr_id_kind kind, struct poster *poster, void *native,
+				const struct any_wr *chain, struct any_wr *copies)
 {
 	void *bad = NULL;
-	const int err = post_to_device(kind, native, copies, &bad);
+	int err = post_to_device(kind, native, copies, &bad);
 
-	if (unlikely(err) || unlikely(bad))
-		return ibal__post_recover(kind, poster, chain, copies, err, bad);
+	if (unlikely(err) || unlikely(bad)) {
+		err = ibal__post_recover(kind, poster, chain, copies, err, bad);
+		assume(err != POST_AGAIN);
+		return err;
+	}
 	test_hook(HOOK_POST_DONE, handle_of(kind, poster));
 	return 0;
 }
 
-/*
- * Ends an ibv_wr_start(). The device takes the whole chain or none of it. libmlx5 does not refuse
- * an overflow cleanly, but overwrites the last WQE; the ring's depth rules that out.
+/* The status for the record of a single send. Adds the library's signal to its copy, if one is due.
  */
-static ALWAYS_INLINE int submit_built(struct poster *poster, struct ibv_qp_ex *qp,
-				      const struct any_wr *chain)
+static ALWAYS_INLINE enum ibv_wc_status signal_one(struct poster *poster, struct ibv_send_wr *copy,
+						   unsigned flags, uint64_t seq)
 {
-	const int err = ibv_wr_complete(qp);
+	uint64_t unsignaled;
 
-	if (unlikely(err))
-		return ibal__post_recover(WR_ID_SEND, poster, chain, chain, err, chain);
-	test_hook(HOOK_POST_DONE, handle_of(WR_ID_SEND, poster));
-	return 0;
-}
-
-/* Gives the device a single plain request, with this wr_id, and if it is a send, these flags. */
-static ALWAYS_INLINE int submit_one(enum wr_id_kind kind, struct poster *poster, void *native,
-				    const struct any_wr *wr, uint64_t wr_id, unsigned flags)
-{
-	struct ibv_send_wr copy;
-
-	if (kind == WR_ID_SEND && likely(poster->builds)) {
-		struct ibv_qp_ex *qp = native;
-
-		qp->wr_id = wr_id;
-		qp->wr_flags = flags;
-		ibv_wr_start(qp);
-		build_send(qp, as_send(wr));
-		return submit_built(poster, qp, wr);
+	if (likely(flags & IBV_SEND_SIGNALED)) {
+		store_relaxed(&poster->signaled, seq + 1);
+		return IBV_WC_SUCCESS;
 	}
-	copy.wr_id = wr_id;
-	copy.next = NULL;
-	copy_request(kind, (struct any_wr *)&copy, wr);
-	if (kind == WR_ID_SEND)
-		copy.send_flags = flags;
-	return submit_copies(kind, poster, native, wr, (struct any_wr *)&copy);
-}
-
-/* Gives the device a chain of plain sends, which are the requests from first to end. */
-static ALWAYS_INLINE int build_chain(struct poster *poster, const struct any_wr *chain,
-				     uint64_t first, uint64_t end, bool fills)
-{
-	struct ibv_qp_ex *const qp = poster->native;
-	uint64_t unsignaled = first - load_relaxed(&poster->signaled);
-	uint64_t wr_id = ring_wr_id(&queue_of(poster)->ring, first);
-	const struct ibv_send_wr *wr = as_send(chain);
-
-	ibv_wr_start(qp);
-	do {
-		qp->wr_id = wr_id;
-		qp->wr_flags = device_flags(poster, wr->send_flags, &unsignaled, !wr->next, fills);
-		build_send(qp, wr);
-		wr_id += RING_WR_ID_STEP;
-	} while ((wr = wr->next));
-	store_relaxed(&poster->signaled, end - unsignaled);
-	return submit_built(poster, qp, chain);
+	unsignaled = seq - load_relaxed(&poster->signaled);
+	copy->send_flags = device_flags(poster, flags, &unsignaled, true,
+					ring_room(&queue_of(poster)->ring, seq) == 1);
+	if (!unsignaled)
+		store_relaxed(&poster->signaled, seq + 1);
+	return status_of(poster, flags);
 }
 
 /*
@@ -202,34 +166,59 @@ static ALWAYS_INLINE int build_chain(struct poster *poster, const struct any_wr 
 static ALWAYS_INLINE int post_one(const enum wr_id_kind kind, struct poster *poster, void *native,
 				  const struct any_wr *wr)
 {
-	enum ibv_wc_status status = IBV_WC_SUCCESS;
+	struct ibv_send_wr copy;
+	struct any_wr *const any_copy = (struct any_wr *)&copy;
 	struct plain plain;
 	struct ibv_wc *record;
-	bool fills = false;
-	uint64_t seq, wr_id;
+	uint64_t seq;
 
 	if (!check_plain(kind, poster, wr, &plain))
 		return POST_AGAIN;
 	seq = next_seq(kind, poster);
 	record = kind == WR_ID_SHARED
 			 ? shared_claim(shared_of(poster))
-			 : ring_claim(&queue_of(poster)->ring, seq, kind == WR_ID_SEND, &fills);
+			 : ring_claim(&queue_of(poster)->ring, seq, kind == WR_ID_SEND);
 	if (unlikely(!record))
 		return POST_AGAIN;
-	if (kind == WR_ID_SEND) {
-		uint64_t unsignaled = seq - load_relaxed(&poster->signaled);
-
-		status = status_of(poster, plain.flags);
-		plain.flags = device_flags(poster, plain.flags, &unsignaled, true, fills);
-		if (!unsignaled)
-			store_relaxed(&poster->signaled, seq + 1);
-	}
 	if (likely(plain.use))
 		note_key(kind, plain.use, record, seq, seq, true);
-	record_plain(kind, record, wr, &plain, status);
-	wr_id = issue_wr_id(kind, poster, record, seq);
+	copy_request(kind, any_copy, wr);
+	record_plain(kind, record, wr, &plain,
+		     kind == WR_ID_SEND ? signal_one(poster, &copy, plain.flags, seq)
+					: IBV_WC_SUCCESS);
+	any_copy->wr_id = issue_wr_id(kind, poster, record, seq);
+	any_copy->next = NULL;
 	publish(kind, poster, wr, record, seq + 1);
-	return submit_one(kind, poster, native, wr, wr_id, plain.flags);
+	return submit(kind, poster, native, any_copy, any_copy);
+}
+
+/*
+ * Gives the device a chain of plain sends, which are the requests from first to end. It takes the
+ * whole chain or none of it. libmlx5 does not refuse an overflow cleanly, but overwrites the last
+ * WQE; the ring's depth rules that out.
+ */
+static ALWAYS_INLINE int build_chain(struct poster *poster, const struct any_wr *chain,
+				     uint64_t first, uint64_t end, bool fills)
+{
+	struct ibv_qp_ex *const qp = poster->native;
+	uint64_t unsignaled = first - load_relaxed(&poster->signaled);
+	uint64_t wr_id = ring_wr_id(&queue_of(poster)->ring, first);
+	const struct ibv_send_wr *wr = as_send(chain);
+	int err;
+
+	ibv_wr_start(qp);
+	do {
+		qp->wr_id = wr_id;
+		qp->wr_flags = device_flags(poster, wr->send_flags, &unsignaled, !wr->next, fills);
+		build_send(qp, wr);
+		wr_id += RING_WR_ID_STEP;
+	} while ((wr = wr->next));
+	store_relaxed(&poster->signaled, end - unsignaled);
+	err = ibv_wr_complete(qp);
+	if (unlikely(err))
+		return ibal__post_recover(WR_ID_SEND, poster, chain, chain, err, chain);
+	test_hook(HOOK_POST_DONE, handle_of(WR_ID_SEND, poster));
+	return 0;
 }
 
 /*
@@ -249,31 +238,45 @@ struct cursor {
 	struct any_wr *copy;
 };
 
+static ALWAYS_INLINE void take_plain(const enum wr_id_kind kind, const enum chain_form form,
+				     const struct cursor *at, const struct plain *plain,
+				     enum ibv_wc_status status, uint64_t wr_id)
+{
+	record_plain(kind, at->record, at->wr, plain, status);
+	if (form != BUILD_PLAIN)
+		copy_in_chain(kind, at->copy, at->wr, wr_id);
+}
+
 /*
- * Takes a plain request, and as many of those after it as are alike, up to "most" in all. Most
- * chains are one such run, perhaps with another request at the end. It leaves the cursor at the
- * last of them, and returns how many.
+ * Takes plain request seq, and as many of those after it as are alike, below limit. Most chains are
+ * one such run, perhaps with another request at the end. It leaves the cursor at the last of them,
+ * and returns how many.
  */
 static ALWAYS_INLINE uint64_t take_run(const enum wr_id_kind kind, const enum chain_form form,
-				       struct cursor *at, struct plain *plain,
-				       enum ibv_wc_status status, uint64_t wr_id, uint64_t most)
+				       struct poster *poster, struct cursor *at,
+				       struct plain *plain, uint64_t seq, uint64_t limit)
 {
-	const struct ibv_wc *const first = at->record, *const last = first + most - 1;
+	const enum ibv_wc_status status = status_of(poster, plain->flags);
+	const uint64_t first = issue_wr_id(kind, poster, at->record, seq);
+	const struct any_wr *next = at->wr->next;
+	uint64_t wr_id = first + RING_WR_ID_STEP, end;
 
-	for (;; wr_id += RING_WR_ID_STEP) {
-		const struct any_wr *next = at->wr->next;
-
-		record_plain(kind, at->record, at->wr, plain, status);
-		if (form != BUILD_PLAIN)
-			copy_in_chain(kind, at->copy, at->wr, wr_id);
-		if (kind == WR_ID_SHARED || unlikely(!next) || unlikely(at->record == last) ||
-		    !check_alike(kind, next, plain))
-			return (uint64_t)(at->record - first) + 1;
-		at->wr = next;
-		at->record++;
-		if (form != BUILD_PLAIN)
-			at->copy = copy_after(kind, at->copy);
+	take_plain(kind, form, at, plain, status, first);
+	if (kind == WR_ID_SHARED || !next || !check_alike(kind, next, plain))
+		return 1;
+	/* A run ends where the ring wraps. */
+	end = first + min_size(limit - seq, ring_until_wrap(&queue_of(poster)->ring, seq)) *
+			      RING_WR_ID_STEP;
+	while (likely(wr_id != end)) {
+		*at = (struct cursor){ next, at->record + 1,
+				       form == BUILD_PLAIN ? NULL : copy_after(kind, at->copy) };
+		next = next->next;
+		take_plain(kind, form, at, plain, status, wr_id);
+		wr_id += RING_WR_ID_STEP;
+		if (unlikely(!next) || !check_alike(kind, next, plain))
+			break;
 	}
+	return (wr_id - first) / RING_WR_ID_STEP;
 }
 
 /* Posts a chain, under the post lock. */
@@ -311,14 +314,7 @@ static ALWAYS_INLINE int post_chain(const enum wr_id_kind kind, const enum chain
 		at.record = kind == WR_ID_SHARED ? shared_record_begin(shared_record_at(place))
 						 : ring_place(ring, seq);
 		if (likely(check_plain(kind, poster, at.wr, &plain))) {
-			/* A run ends where the ring wraps. */
-			const uint64_t most =
-				kind == WR_ID_SHARED
-					? 1
-					: min_size(limit - seq, ring_until_wrap(ring, seq));
-
-			seq += take_run(kind, form, &at, &plain, status_of(poster, plain.flags),
-					issue_wr_id(kind, poster, at.record, seq), most);
+			seq += take_run(kind, form, poster, &at, &plain, seq, limit);
 			if (likely(plain.use))
 				note_key(kind, plain.use, at.record, first, seq - 1, false);
 		} else if (form == COPY_ANY) {
@@ -352,7 +348,7 @@ static ALWAYS_INLINE int post_chain(const enum wr_id_kind kind, const enum chain
 				      : seq - signal_copies(poster, (void *)copies, first,
 							    seq - first == room));
 	publish(kind, poster, chain, at.record, seq);
-	return submit_copies(kind, poster, poster->native, chain, copies);
+	return submit(kind, poster, poster->native, chain, copies);
 
 undo:
 	return ibal__post_undo(kind, poster, chain, (uint32_t)(seq - first), err);

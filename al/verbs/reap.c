@@ -172,29 +172,69 @@ HOT bool ibal__reap_array_run(struct cq *cq, struct poll *poll, struct queue *qu
 	return true;
 }
 
+/* Records the success of a send, if it is the next that a simple queue expects. */
+static ALWAYS_INLINE bool record_if_next(struct cq *cq, uint64_t wr_id)
+{
+	struct queue *queue = queue_by_index(cq, wr_id);
+
+	if (unlikely(!queue) || unlikely(!queue->simple) || !ring_is_next(&queue->ring, wr_id))
+		return false;
+	queue->ring.done++;
+	if (likely(!list_linked(&queue->ready)))
+		list_append(&cq->ready, &queue->ready);
+	return true;
+}
+
+/*
+ * Goes on with an extended poll, and ends it. The driver has a load fence for each completion,
+ * which waits for all our work so far. So a send is recorded only after the next completion has
+ * been asked for, while the driver's loads for that one are under way.
+ *
+ * Other completions are copied out, and it returns their end. Recording them can retire silent
+ * sends, and so let another thread post before the device knows that the CQ has room.
+ */
+static ALWAYS_INLINE struct ibv_wc *finish_extended(struct cq *cq, struct ibv_wc *wc, int *count,
+						    int *result)
+{
+	struct ibv_cq_ex *native = (struct ibv_cq_ex *)cq->native;
+
+	while (likely(!*result)) {
+		const uint64_t wr_id = native->wr_id;
+		const bool sent =
+			likely(!(wr_id & WR_ID_RECV)) && likely(native->status == IBV_WC_SUCCESS);
+
+		if (!sent)
+			poll_read(native, wc++);
+		*result = likely(++*count < REAP_BATCH) ? ibv_next_poll(native) : ENOENT;
+		if (sent && !record_if_next(cq, wr_id)) {
+			wc->wr_id = wr_id;
+			wc++->status = IBV_WC_SUCCESS;
+		}
+	}
+	if (likely(*count))
+		ibv_end_poll(native);
+	return wc;
+}
+
 HOT int ibal__reap_finish(struct cq *cq, struct poll *poll)
 {
 	struct ibv_wc *const next = poll->wc + poll->recorded;
 	const struct ibv_wc *end = next;
-	int result = poll->result;
+	int count = poll->recorded, result = poll->result;
 	bool failed = result < 0;
 
-	if (poll->recorded)
+	if (count)
 		list_if_ready(cq, poll->first);
 	if (cq->method == POLL_EXTENDED) {
-		struct ibv_cq_ex *native = (struct ibv_cq_ex *)cq->native;
-
-		if (likely(!result))
-			end = poll_copy(native, next, poll->wc + REAP_BATCH, &result);
-		if (likely(end != poll->wc))
-			ibv_end_poll(native);
-		failed = result && result != ENOENT;
+		end = finish_extended(cq, next, &count, &result);
+		failed = result != ENOENT;
 	} else if (likely(!failed)) {
-		end = poll->wc + result;
+		count = result;
+		end = poll->wc + count;
 	}
-	counter_add(&cq->entries, (uint64_t)(end - poll->wc));
+	counter_add(&cq->entries, (uint64_t)count);
 	record_all(cq, next, end);
-	return unlikely(failed) ? fail_poll(cq) : (int)(end - poll->wc);
+	return unlikely(failed) ? fail_poll(cq) : count;
 }
 
 void ibal__reap_list(struct cq *cq, enum found found, struct queue *queue)

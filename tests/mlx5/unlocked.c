@@ -1,7 +1,7 @@
 /*
- * A single_threaded CQ on libmlx5: the library builds plain sends with ibv_wr_start(), and polls
- * with ibv_start_poll(). The adapter runs only when a test steps it, so each poll finds what the
- * test intends.
+ * A single_threaded CQ on libmlx5: the library builds chains of plain sends with ibv_wr_start(),
+ * and polls with ibv_start_poll(). The adapter runs only when a test steps it, so each poll finds
+ * what the test intends.
  */
 #include "tests/mlx5/fixture.h"
 
@@ -15,11 +15,17 @@ static struct rig *rig;
 static struct queue *queue;
 static struct buffer *target;
 static unsigned plain_posts;
+static bool refuse_next_post;
 static int (*real_post_send)(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad);
 
 static int count_post(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
 {
 	plain_posts++;
+	if (refuse_next_post) {
+		refuse_next_post = false;
+		*bad = wr;
+		return ENOMEM;
+	}
 	return real_post_send(qp, wr, bad);
 }
 
@@ -113,7 +119,7 @@ static void send_every_plain_opcode(struct pair pair, bool chained, unsigned fla
 	require_eq(await_recv(pair.b, received + 2)->wc.imm_data, htonl(3));
 }
 
-TEST(plain_sends_are_built_singly_and_in_chains_with_their_data_and_immediates)
+TEST(plain_sends_are_copied_singly_and_built_in_chains_with_their_data_and_immediates)
 {
 	struct pair pair;
 
@@ -121,7 +127,7 @@ TEST(plain_sends_are_built_singly_and_in_chains_with_their_data_and_immediates)
 	pair = warm_pair((struct ibal_qp_attr){ 0 });
 	for (int i = 0; i < 4; i++)
 		send_every_plain_opcode(pair, i & 1, i & 2 ? IBV_SEND_INLINE | IBV_SEND_FENCE : 0);
-	require_eq(plain_posts, 0);
+	require_eq(plain_posts, 8);
 	rig_close(rig);
 }
 
@@ -182,14 +188,14 @@ TEST(a_chain_with_one_request_that_cannot_be_built_is_posted_whole_and_in_its_tu
 	wr[3].num_sge = 2;
 	wr[3].wr.rdma.remote_addr += (uint64_t)10 * LENGTH;
 	require_ok(end_post_send(pair.a, wr));
-	require_ok(end_post_send(pair.a, writes(&chain, pair.a, 1)));
+	require_ok(end_post_send(pair.a, writes(&chain, pair.a, 2)));
 	require_eq(plain_posts, 1);
-	require_eq(step_and_process(), 8);
+	require_eq(step_and_process(), 9);
 	require_eq(await_send(pair.a, 6)->wc.byte_len, 2 * LENGTH);
 	rig_close(rig);
 }
 
-TEST(built_sends_get_a_signal_every_so_many_and_when_they_fill_the_queue)
+TEST(copied_and_built_sends_get_a_signal_every_so_many_and_when_they_fill_the_queue)
 {
 	const struct ibal_qp_attr attr = { .selective_signaling = true, .signal_every = 8 };
 	struct chain chain;
@@ -209,7 +215,7 @@ TEST(built_sends_get_a_signal_every_so_many_and_when_they_fill_the_queue)
 		require_eq(step_and_process(), 0);
 		require_eq(cq_counters(queue).entries - before, DEPTH / 8 + 1);
 		require_eq(qp_counters(end).sends_returned, 1 + DEPTH);
-		require_eq(plain_posts, 0);
+		require_eq(plain_posts, chained ? 0 : DEPTH);
 	}
 	rig_close(rig);
 }
@@ -283,7 +289,7 @@ static void start_doomed(struct ibv_qp_ex *qp)
 	qp->wr_complete = refuse_once;
 }
 
-TEST(what_the_driver_refuses_to_build_is_not_posted_and_the_qp_goes_on)
+TEST(what_the_driver_refuses_is_not_posted_and_the_qp_goes_on)
 {
 	struct ibv_qp_ex *native;
 	struct chain chain;
@@ -296,7 +302,10 @@ TEST(what_the_driver_refuses_to_build_is_not_posted_and_the_qp_goes_on)
 	for (size_t count = 1; count <= 3; count += 2) {
 		const size_t next = end->sends.posted;
 
-		native->wr_start = start_doomed;
+		if (count == 1)
+			refuse_next_post = true;
+		else
+			native->wr_start = start_doomed;
 		writes(&chain, end, count)->sg_list->length = 1;
 		require_fails(end_post_send(end, chain.wr), ENOMEM);
 		require_ok(end_post_send(end, writes(&chain, end, 2)));

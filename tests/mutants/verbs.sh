@@ -89,7 +89,7 @@ a_doubled_entry_that_is_believed_is_caught() {
 }
 
 a_lone_record_that_is_taken_under_its_handler_is_caught() {
-	mutate al/request/ring.h 'tail - load_acquire(&ring->retired)' 'tail - load_acquire(&ring->head)'
+	mutate al/request/ring.h 'tail == load_acquire(&ring->retired)' 'tail == load_acquire(&ring->head)'
 	recompile al/verbs/qp.c
 	explorer_finds 'broken promise|comes back|data race' \
 		a_lone_result_stays_whole_under_its_handler_while_another_thread_posts
@@ -97,7 +97,7 @@ a_lone_record_that_is_taken_under_its_handler_is_caught() {
 
 a_lone_record_that_outlasts_its_refused_post_is_caught() {
 	mutate al/request/ring.c 'store_relaxed(&ring->lone, seq - 1);' ';'
-	test_fails mlx5 what_the_driver_refuses_to_build_is_not_posted_and_the_qp_goes_on
+	test_fails mlx5 what_the_driver_refuses_is_not_posted_and_the_qp_goes_on
 }
 
 a_record_that_keeps_the_failure_of_its_last_request_is_caught() {
@@ -128,7 +128,7 @@ a_depth_that_is_not_enforced_is_caught() {
 }
 
 a_short_post_that_ignores_the_depth_is_caught() {
-	mutate al/request/ring.h 'if (unlikely(!room))' 'if (false)'
+	mutate al/request/ring.h 'if (unlikely(!ring_room(ring, tail)))' 'if (false)'
 	recompile al/verbs/qp.c
 	test_fails property random_posts_and_destroys_give_what_the_model_says
 }

@@ -93,12 +93,10 @@ static void expect_agreement(void)
 /* As the library does, this finds the record of a single request in another way than a chain's. */
 static struct ibv_wc *claim(struct ring *ring, uint64_t seq, bool single)
 {
-	bool fills = false;
 	struct ibv_wc *record =
-		single ? ring_claim(ring, seq, !model.is_receive, &fills) : ring_place(ring, seq);
+		single ? ring_claim(ring, seq, !model.is_receive) : ring_place(ring, seq);
 
 	require(record);
-	expect(!single || fills == (model.tail - model.head == model.depth));
 	return record;
 }
 
@@ -125,12 +123,11 @@ static void post(void)
 {
 	const unsigned room = (unsigned)(model.depth - (model.tail - model.head));
 	const bool singly = roll(2);
-	bool fills;
 
 	for (unsigned count = roll(3) ? roll(room + 1) : room; count; count--)
 		post_one(singly);
 	if (model.tail - model.head == model.depth)
-		expect(!ring_claim(rings, rings->tail, !model.is_receive, &fills));
+		expect(!ring_claim(rings, rings->tail, !model.is_receive));
 }
 
 /* The device refuses a single request. */
