@@ -253,7 +253,7 @@ struct provider {
 	/*
 	 * create_qp, in a parent domain, for a QP that is also an ibv_qp_ex. send_ops has a bit for
 	 * each opcode that will be posted, by either interface. -EOPNOTSUPP unless ibv_wr_start()
-	 * posts a chain faster on this device, and leaves the QP's wr_id and wr_flags alone.
+	 * is the faster of them on this device, and leaves the QP's wr_id and wr_flags alone.
 	 */
 	int (*create_building_qp)(struct adapter *adapter, struct ibv_pd *pd,
 				  struct ibv_qp_init_attr *attr, uint64_t send_ops,

@@ -1,8 +1,8 @@
 /*
  * How the device gets a work request with the library's wr_id and signals in place of the user's.
  * Either it gets a copy, through ibv_post_send() and its like; or the library "builds" the request,
- * through ibv_wr_start() and its family. On libmlx5, building is the faster way for a chain, and
- * a copy for a single request.
+ * through ibv_wr_start() and its family. Building needs no copy and takes libmlx5 fewer
+ * instructions, but touches more of the QP's cache lines.
  */
 #ifndef AL_VERBS_HANDOVER_H
 #define AL_VERBS_HANDOVER_H

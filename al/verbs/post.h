@@ -125,8 +125,8 @@ static ALWAYS_INLINE void publish(enum wr_id_kind kind, struct poster *poster,
 	test_hook(HOOK_POST_RECORDED, handle_of(kind, poster));
 }
 
-static ALWAYS_INLINE int submit(enum wr_id_kind kind, struct poster *poster, void *native,
-				const struct any_wr *chain, struct any_wr *copies)
+static ALWAYS_INLINE int submit_copies(enum wr_id_kind kind, struct poster *poster, void *native,
+				       const struct any_wr *chain, struct any_wr *copies)
 {
 	void *bad = NULL;
 	int err = post_to_device(kind, native, copies, &bad);
@@ -140,23 +140,58 @@ static ALWAYS_INLINE int submit(enum wr_id_kind kind, struct poster *poster, voi
 	return 0;
 }
 
-/* The status for the record of a single send. Adds the library's signal to its copy, if one is due.
+/*
+ * Ends an ibv_wr_start(). The device takes the whole chain or none of it. libmlx5 does not refuse
+ * an overflow cleanly, but overwrites the last WQE; the ring's depth rules that out.
  */
-static ALWAYS_INLINE enum ibv_wc_status signal_one(struct poster *poster, struct ibv_send_wr *copy,
-						   unsigned flags, uint64_t seq)
+static ALWAYS_INLINE int submit_built(struct poster *poster, struct ibv_qp_ex *qp,
+				      const struct any_wr *chain)
 {
-	uint64_t unsignaled;
+	const int err = ibv_wr_complete(qp);
 
-	if (likely(flags & IBV_SEND_SIGNALED)) {
-		store_relaxed(&poster->signaled, seq + 1);
-		return IBV_WC_SUCCESS;
+	if (unlikely(err))
+		return ibal__post_recover(WR_ID_SEND, poster, chain, chain, err, chain);
+	test_hook(HOOK_POST_DONE, handle_of(WR_ID_SEND, poster));
+	return 0;
+}
+
+/* Gives the device a single plain request, with this wr_id, and if it is a send, these flags. */
+static ALWAYS_INLINE int submit_one(enum wr_id_kind kind, struct poster *poster, void *native,
+				    const struct any_wr *wr, uint64_t wr_id, unsigned flags,
+				    const bool may_build)
+{
+	struct ibv_send_wr copy;
+
+	if (kind == WR_ID_SEND && may_build && likely(poster->builds)) {
+		struct ibv_qp_ex *qp = native;
+
+		qp->wr_id = wr_id;
+		qp->wr_flags = flags;
+		ibv_wr_start(qp);
+		build_send(qp, as_send(wr));
+		return submit_built(poster, qp, wr);
 	}
-	unsignaled = seq - load_relaxed(&poster->signaled);
-	copy->send_flags = device_flags(poster, flags, &unsignaled, true,
-					ring_room(&queue_of(poster)->ring, seq) == 1);
-	if (!unsignaled)
-		store_relaxed(&poster->signaled, seq + 1);
-	return status_of(poster, flags);
+	copy.wr_id = wr_id;
+	copy.next = NULL;
+	copy_request(kind, (struct any_wr *)&copy, wr);
+	if (kind == WR_ID_SEND)
+		copy.send_flags = flags;
+	return submit_copies(kind, poster, native, (struct any_wr *)&copy, (struct any_wr *)&copy);
+}
+
+/* The flags that the device is to get for a single send. */
+static ALWAYS_INLINE unsigned signal_one(struct poster *poster, unsigned flags, uint64_t seq)
+{
+	if (unlikely(!(flags & IBV_SEND_SIGNALED))) {
+		uint64_t unsignaled = seq - load_relaxed(&poster->signaled);
+
+		flags = device_flags(poster, flags, &unsignaled, true,
+				     ring_room(&queue_of(poster)->ring, seq) == 1);
+		if (unsignaled)
+			return flags;
+	}
+	store_relaxed(&poster->signaled, seq + 1);
+	return flags;
 }
 
 /*
@@ -164,13 +199,11 @@ static ALWAYS_INLINE enum ibv_wc_status signal_one(struct poster *poster, struct
  * other request, or if the queue is full. native is the poster's, from the caller's memo.
  */
 static ALWAYS_INLINE int post_one(const enum wr_id_kind kind, struct poster *poster, void *native,
-				  const struct any_wr *wr)
+				  const struct any_wr *wr, const bool may_build)
 {
-	struct ibv_send_wr copy;
-	struct any_wr *const any_copy = (struct any_wr *)&copy;
 	struct plain plain;
 	struct ibv_wc *record;
-	uint64_t seq;
+	uint64_t seq, wr_id;
 
 	if (!check_plain(kind, poster, wr, &plain))
 		return POST_AGAIN;
@@ -182,21 +215,15 @@ static ALWAYS_INLINE int post_one(const enum wr_id_kind kind, struct poster *pos
 		return POST_AGAIN;
 	if (likely(plain.use))
 		note_key(kind, plain.use, record, seq, seq, true);
-	copy_request(kind, any_copy, wr);
-	record_plain(kind, record, wr, &plain,
-		     kind == WR_ID_SEND ? signal_one(poster, &copy, plain.flags, seq)
-					: IBV_WC_SUCCESS);
-	any_copy->wr_id = issue_wr_id(kind, poster, record, seq);
-	any_copy->next = NULL;
+	record_plain(kind, record, wr, &plain, status_of(poster, plain.flags));
+	if (kind == WR_ID_SEND)
+		plain.flags = signal_one(poster, plain.flags, seq);
+	wr_id = issue_wr_id(kind, poster, record, seq);
 	publish(kind, poster, wr, record, seq + 1);
-	return submit(kind, poster, native, any_copy, any_copy);
+	return submit_one(kind, poster, native, wr, wr_id, plain.flags, may_build);
 }
 
-/*
- * Gives the device a chain of plain sends, which are the requests from first to end. It takes the
- * whole chain or none of it. libmlx5 does not refuse an overflow cleanly, but overwrites the last
- * WQE; the ring's depth rules that out.
- */
+/* Gives the device a chain of plain sends, which are the requests from first to end. */
 static ALWAYS_INLINE int build_chain(struct poster *poster, const struct any_wr *chain,
 				     uint64_t first, uint64_t end, bool fills)
 {
@@ -204,7 +231,6 @@ static ALWAYS_INLINE int build_chain(struct poster *poster, const struct any_wr 
 	uint64_t unsignaled = first - load_relaxed(&poster->signaled);
 	uint64_t wr_id = ring_wr_id(&queue_of(poster)->ring, first);
 	const struct ibv_send_wr *wr = as_send(chain);
-	int err;
 
 	ibv_wr_start(qp);
 	do {
@@ -214,11 +240,7 @@ static ALWAYS_INLINE int build_chain(struct poster *poster, const struct any_wr 
 		wr_id += RING_WR_ID_STEP;
 	} while ((wr = wr->next));
 	store_relaxed(&poster->signaled, end - unsignaled);
-	err = ibv_wr_complete(qp);
-	if (unlikely(err))
-		return ibal__post_recover(WR_ID_SEND, poster, chain, chain, err, chain);
-	test_hook(HOOK_POST_DONE, handle_of(WR_ID_SEND, poster));
-	return 0;
+	return submit_built(poster, qp, chain);
 }
 
 /*
@@ -348,7 +370,7 @@ static ALWAYS_INLINE int post_chain(const enum wr_id_kind kind, const enum chain
 				      : seq - signal_copies(poster, (void *)copies, first,
 							    seq - first == room));
 	publish(kind, poster, chain, at.record, seq);
-	return submit(kind, poster, poster->native, chain, copies);
+	return submit_copies(kind, poster, poster->native, chain, copies);
 
 undo:
 	return ibal__post_undo(kind, poster, chain, (uint32_t)(seq - first), err);
@@ -370,8 +392,8 @@ static inline void *native_of_poster(const void *poster)
 
 /* Each belongs in a function of its own, so that it saves only the registers that it needs. */
 enum post_form {
-	ONE_BY_MEMO, /* a single request, by a handle that the thread has a memo of */
-	ONE_BY_SEARCH,
+	ONE_BY_MEMO,   /* a single request, by a handle that the thread has a memo of */
+	ONE_BY_SEARCH, /* its QP is probably not in the cache, so a copy is the faster way */
 	CHAIN,
 };
 
@@ -391,7 +413,7 @@ static ALWAYS_INLINE int post_by_shortcut(const enum wr_id_kind kind, const enum
 	    !cq_try_enter(cold(queue_of(memo->part))->cq, &occupied))
 		result = POST_AGAIN;
 	else if (form != CHAIN)
-		result = post_one(kind, memo->part, memo->native, chain);
+		result = post_one(kind, memo->part, memo->native, chain, form == ONE_BY_MEMO);
 	else if (kind == WR_ID_SEND && ((struct poster *)memo->part)->builds)
 		result = post_chain(kind, BUILD_PLAIN, memo->part, chain);
 	else

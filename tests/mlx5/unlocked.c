@@ -1,5 +1,5 @@
 /*
- * A single_threaded CQ on libmlx5: the library builds chains of plain sends with ibv_wr_start(),
+ * A single_threaded CQ on libmlx5: the library builds plain sends with ibv_wr_start(),
  * and polls with ibv_start_poll(). The adapter runs only when a test steps it, so each poll finds
  * what the test intends.
  */
@@ -73,7 +73,10 @@ static struct ibv_send_wr *writes(struct chain *chain, const struct end *end, si
 	return chain->wr;
 }
 
-/* A queue's first request with a key takes the slow path, so this gets that over. */
+/*
+ * A queue's first request with a key takes the slow path, so this gets that over. If the next post
+ * is a single send, it finds no memo, and so is copied too.
+ */
 static struct pair warm_pair(struct ibal_qp_attr attr)
 {
 	struct chain chain;
@@ -119,7 +122,7 @@ static void send_every_plain_opcode(struct pair pair, bool chained, unsigned fla
 	require_eq(await_recv(pair.b, received + 2)->wc.imm_data, htonl(3));
 }
 
-TEST(plain_sends_are_copied_singly_and_built_in_chains_with_their_data_and_immediates)
+TEST(plain_sends_are_built_singly_and_in_chains_with_their_data_and_immediates)
 {
 	struct pair pair;
 
@@ -127,7 +130,7 @@ TEST(plain_sends_are_copied_singly_and_built_in_chains_with_their_data_and_immed
 	pair = warm_pair((struct ibal_qp_attr){ 0 });
 	for (int i = 0; i < 4; i++)
 		send_every_plain_opcode(pair, i & 1, i & 2 ? IBV_SEND_INLINE | IBV_SEND_FENCE : 0);
-	require_eq(plain_posts, 8);
+	require_eq(plain_posts, 1);
 	rig_close(rig);
 }
 
@@ -215,7 +218,7 @@ TEST(copied_and_built_sends_get_a_signal_every_so_many_and_when_they_fill_the_qu
 		require_eq(step_and_process(), 0);
 		require_eq(cq_counters(queue).entries - before, DEPTH / 8 + 1);
 		require_eq(qp_counters(end).sends_returned, 1 + DEPTH);
-		require_eq(plain_posts, chained ? 0 : DEPTH);
+		require_eq(plain_posts, chained ? 0 : 1);
 	}
 	rig_close(rig);
 }
@@ -299,10 +302,10 @@ TEST(what_the_driver_refuses_is_not_posted_and_the_qp_goes_on)
 	end = warm_pair((struct ibal_qp_attr){ 0 }).a;
 	native = ibv_qp_to_qp_ex(ibal_qp_native(end->qp));
 	real_start = native->wr_start;
-	for (size_t count = 1; count <= 3; count += 2) {
-		const size_t next = end->sends.posted;
+	for (size_t round = 0; round < 3; round++) {
+		const size_t next = end->sends.posted, count = round < 2 ? 1 : 3;
 
-		if (count == 1)
+		if (!round)
 			refuse_next_post = true;
 		else
 			native->wr_start = start_doomed;
@@ -312,7 +315,7 @@ TEST(what_the_driver_refuses_is_not_posted_and_the_qp_goes_on)
 		require_eq(step_and_process(), 2);
 		require_eq(await_send(end, next)->wc.byte_len, LENGTH);
 	}
-	require_eq(end->sends.returned, 5);
+	require_eq(end->sends.returned, 7);
 	rig_close(rig);
 }
 

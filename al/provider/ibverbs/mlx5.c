@@ -3,7 +3,7 @@
  * names. But it frees an SRQ's WQE first, so another thread's post can reuse the WQE, and the
  * message lands in that thread's buffer. A QP on an SRQ is therefore made without scatter to CQE.
  *
- * libmlx5 is also the one driver for which ibv_wr_start() is known to post a chain faster.
+ * libmlx5 is also the one driver for which ibv_wr_start() is known to be the faster way to post.
  */
 #include "al/provider/ibverbs/ibverbs.h"
 
