@@ -1,7 +1,9 @@
 /* The host's time for each request on libmlx5, through the library and through libibverbs alone. */
 #include <alloca.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "tests/bench/neighbour.h"
 #include "tests/bench/trial.h"
@@ -62,6 +64,37 @@ static double measure(void *sample)
 	return bench_in_child(time_shifted, sample);
 }
 
+/*
+ * The addresses of the program and its libraries can also change a time by a tenth, and a fork
+ * keeps them. So this starts the program again for each sample, which answer_if_asked() takes.
+ */
+static double measure_anew(void *sample)
+{
+	const struct trial_attr *attr = &((struct sample *)sample)->attr;
+	char text[64];
+	FILE *answer;
+
+	snprintf(text, sizeof(text), "RATE_SAMPLE=%d%d%td /proc/%d/exe --list", attr->raw,
+		 attr->single_threaded, attr->shape - shapes, getpid());
+	answer = popen(text, "r");
+	bench_need(answer && fgets(text, sizeof(text), answer) && !pclose(answer), "take a sample");
+	return strtod(text, NULL);
+}
+
+static void answer_if_asked(void)
+{
+	const char *asked = getenv("RATE_SAMPLE");
+	struct sample sample = { 0 };
+
+	if (!asked)
+		return;
+	sample.attr.raw = asked[0] == '1';
+	sample.attr.single_threaded = asked[1] == '1';
+	sample.attr.shape = shapes + strtoul(asked + 2, NULL, 10);
+	printf("%f\n", measure(&sample));
+	exit(EXIT_SUCCESS);
+}
+
 static const char *mode_name(bool single_threaded)
 {
 	return single_threaded ? "single-threaded" : "default";
@@ -78,8 +111,8 @@ static void run_shape(const struct shape *shape, bool single_threaded)
 		.name = name,
 		.unit = "ns",
 		.sides = {
-			{ "ibal", measure, &ours, 0 },
-			{ "libibverbs", measure, &raw, shape->margin * (single_threaded ? 0.9 : 0.8) },
+			{ "ibal", measure_anew, &ours, 0 },
+			{ "libibverbs", measure_anew, &raw, shape->margin * (single_threaded ? 0.9 : 0.8) },
 		},
 	});
 }
@@ -98,8 +131,7 @@ static struct pairs *picked(struct pairs *pairs)
 
 	if (pairs->picked)
 		return pairs;
-	/* Noise only adds time, and comes in spells, so each gap keeps its best of several passes.
-	 */
+	/* Noise only adds time, and comes in spells, so each gap keeps its best of some passes. */
 	for (unsigned i = 0; i < HANDLE_PASSES * HANDLE_GAPS; i++) {
 		unsigned gap = sample.attr.handle_gap = i % HANDLE_GAPS;
 		double again = measure(&sample);
@@ -186,6 +218,7 @@ BENCH_GROUP(rates)
 	struct sample counted = { .attr = { .shape = shapes, .counted_pins = true } };
 	const struct trial_attr alone = { .shape = shapes, .single_threaded = true };
 
+	answer_if_asked();
 	for (const struct shape *shape = shapes; shape->name; shape++) {
 		run_shape(shape, false);
 		run_shape(shape, true);
