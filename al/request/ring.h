@@ -223,6 +223,35 @@ static ALWAYS_INLINE void ring_skip_silent(struct ring *ring)
 }
 
 /*
+ * For the success of a send that is not silent: retires the silent sends before it, so that
+ * ring_is_next() holds. It returns false, and changes nothing, unless all that are yet to retire
+ * before it are silent and unfinished, and the array does not wrap among them.
+ */
+static ALWAYS_INLINE bool ring_skip_to(struct ring *ring, uint64_t wr_id)
+{
+	const uint64_t first = ring->done, ahead = ring_distance(wr_id, ring_wr_id(ring, first));
+	const struct ibv_wc *const from = ring_place(ring, first), *record = from;
+
+	if (unlikely(ahead >= load_acquire(&ring->tail) - first) ||
+	    unlikely(ahead >= ring_until_wrap(ring, first)) ||
+	    unlikely(load_relaxed(&ring->retired) != first) || unlikely(!ring->ordered) ||
+	    unlikely(ring->early_count))
+		return false;
+	if (ring_record(ring, first)->status != RECORD_SILENT)
+		return !ahead;
+	if (unlikely(!ahead) || unlikely(from[ahead].status == RECORD_SILENT))
+		return false;
+	while ((++record)->status == RECORD_SILENT)
+		;
+	if (unlikely(record != from + ahead))
+		return false;
+	ring->done = first + ahead;
+	store_release(&ring->head, first + ahead);
+	ring_retire(ring);
+	return true;
+}
+
+/*
  * These two return the next completions in place, where they stay valid until they retire. At least
  * one must be ready, and none may be silent.
  */

@@ -21,6 +21,12 @@ NOINLINE void ibal__queue_retire(struct queue *queue)
 	ibal__queue_serve_waiters(queue);
 }
 
+HOT bool ibal__queue_skip_to(struct queue *queue, uint64_t wr_id)
+{
+	return likely(queue->poster.selective) && likely(!queue->paused) && likely(!queue->fussy) &&
+	       ring_skip_to(&queue->ring, wr_id);
+}
+
 COLD void ibal__reap_fail_all(struct cq *cq)
 {
 	for (uint32_t i = 1; i < cq->index_count; i++) {
@@ -149,7 +155,8 @@ HOT bool ibal__reap_extended_run(struct cq *cq, struct poll *poll, struct queue 
 	const uint64_t most = min_size(load_acquire(&ring->tail) - ring->done, REAP_BATCH - 2);
 	int more = 0;
 
-	if (likely(!result) && likely(most) && likely(!(ring->tag & WR_ID_RECV)))
+	if (likely(!result) && likely(most) && likely(!(ring->tag & WR_ID_RECV)) &&
+	    likely(queue->simple))
 		more = poll_skip_run(native, ring_wr_id(ring, ring->done), most, &result);
 	ring->done += (uint64_t)more;
 	if (unlikely(result != ENOENT))
@@ -162,9 +169,10 @@ HOT bool ibal__reap_extended_run(struct cq *cq, struct poll *poll, struct queue 
 HOT bool ibal__reap_array_run(struct cq *cq, struct poll *poll, struct queue *queue, int result)
 {
 	const struct ibv_wc *const wc = poll->wc, *const end = wc + result;
+	const struct ibv_wc *const limit = likely(queue->simple) ? end : wc + 1;
 	const struct ibv_wc *next = wc->wr_id & WR_ID_RECV
-					    ? ring_complete_run(&queue->ring, wc, end, true)
-					    : ring_complete_run(&queue->ring, wc, end, false);
+					    ? ring_complete_run(&queue->ring, wc, limit, true)
+					    : ring_complete_run(&queue->ring, wc, limit, false);
 
 	if (unlikely(next != end) || unlikely(result == REAP_BATCH))
 		return leave_run(poll, queue, result, (int)(next - wc));

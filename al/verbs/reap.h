@@ -94,8 +94,8 @@ static ALWAYS_INLINE struct queue *queue_by_qp_num(const struct cq *cq, uint32_t
 }
 
 /*
- * ibal__reap() in two steps. Most polls find nothing, or else only successes of one plain queue,
- * and often just one. reap_begin() deals with those cases, and gives its caller that queue, which
+ * ibal__reap() in two steps. Most polls find nothing, or else only successes of one queue, and
+ * often just one. reap_begin() deals with those cases, and gives its caller that queue, which
  * can then bypass the ready list.
  */
 enum found {
@@ -118,19 +118,25 @@ int ibal__reap_finish(struct cq *cq, struct poll *poll);
 /*
  * For reap_begin(), when a poll has more than its first completion, which is the queue's. Each
  * returns whether the rest were the queue's too. In an extended poll, the first is recorded
- * already.
+ * already. Only a simple queue has runs, since another's next completion may be a silent send's.
  */
 bool ibal__reap_extended_run(struct cq *cq, struct poll *poll, struct queue *queue, int result);
 bool ibal__reap_array_run(struct cq *cq, struct poll *poll, struct queue *queue, int result);
 
-/* The queue of a completion, if it is plain and this is the success that it expects next. */
+/* ring_skip_to(), if the queue is selective, is not paused, and has no waiter to wake. */
+bool ibal__queue_skip_to(struct queue *queue, uint64_t wr_id);
+
+/* The queue of a completion, if this is the success that its handler can read next, in place. */
 static ALWAYS_INLINE struct queue *expecting_queue(const struct cq *cq, uint64_t wr_id,
 						   enum ibv_wc_status status)
 {
 	struct queue *queue = queue_by_index(cq, wr_id);
 
-	if (unlikely(status != IBV_WC_SUCCESS) || unlikely(!queue) || !queue_is_plain(queue))
+	if (unlikely(status != IBV_WC_SUCCESS) || unlikely(!queue) ||
+	    unlikely(load_relaxed(&queue->poster.traced)))
 		return NULL;
+	if (unlikely(!queue->simple))
+		return ibal__queue_skip_to(queue, wr_id) ? queue : NULL;
 	return ring_is_next(&queue->ring, wr_id) ? queue : NULL;
 }
 

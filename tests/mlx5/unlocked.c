@@ -223,6 +223,37 @@ TEST(copied_and_built_sends_get_a_signal_every_so_many_and_when_they_fill_the_qu
 	rig_close(rig);
 }
 
+/* Each bit of a pattern signals one send. The library's own signals come between them. */
+static void send_every_pattern(uint32_t signal_every)
+{
+	const struct ibal_qp_attr attr = { .selective_signaling = true,
+					   .signal_every = signal_every };
+	struct end *end = warm_pair(attr).a;
+	struct chain chain;
+
+	for (unsigned pattern = 1 << 6; pattern < 1 << 7; pattern++) {
+		for (size_t i = 0; i < 7; i++) {
+			writes(&chain, end, 1)->send_flags =
+				pattern >> i & 1 ? IBV_SEND_SIGNALED : 0;
+			require_ok(end_post_send(end, chain.wr));
+		}
+		require_eq(step_and_process(), __builtin_popcount(pattern));
+		require_eq(qp_counters(end).sends_returned, end->sends.posted);
+	}
+}
+
+TEST(only_signaled_sends_come_back_whatever_their_pattern_and_the_kind_of_poll)
+{
+	set_up();
+	send_every_pattern(0);
+	send_every_pattern(3);
+	queue = rig_cq(rig, &(struct ibal_cq_attr){ .mode = IBAL_CQ_MANUAL });
+	queue->by_hand = true;
+	send_every_pattern(0);
+	send_every_pattern(3);
+	rig_close(rig);
+}
+
 /* A poll gives 32 completions at most, and the ring has 128 records. */
 TEST(a_run_of_any_length_comes_back_in_one_call_alone_or_before_another_queues)
 {

@@ -261,6 +261,27 @@ a_full_ring_that_ends_silent_is_caught() {
 	explorer_finds 'has no room' a_queue_that_silent_sends_have_filled_empties_by_itself
 }
 
+a_skip_over_a_signaled_send_is_caught() {
+	mutate al/request/ring.h 'if (unlikely(record != from + ahead))' 'if (false)'
+	recompile tests/property/ring.c
+	test_fails property a_ring_gives_what_the_model_says_for_any_completions
+}
+
+a_skip_that_overlooks_its_waiters_is_caught() {
+	mutate al/verbs/reap.c ' && likely(!queue->fussy)' ''
+	explorer_finds 'lost wake-up' an_mr_waits_for_a_silent_send_and_not_for_the_send_that_confirms_it
+}
+
+a_run_that_takes_in_a_silent_send_is_caught() {
+	mutate al/verbs/reap.c $' &&\n\t    likely(queue->simple))' ')'
+	test_fails mlx5 only_signaled_sends_come_back_whatever_their_pattern_and_the_kind_of_poll
+}
+
+an_array_run_that_takes_in_a_silent_send_is_caught() {
+	mutate al/verbs/reap.c 'likely(queue->simple) ? end : wc + 1' end
+	test_fails mlx5 only_signaled_sends_come_back_whatever_their_pattern_and_the_kind_of_poll
+}
+
 # ---- Datagrams ----
 
 a_post_that_lets_go_of_its_ah_early_is_caught() {

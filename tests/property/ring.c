@@ -239,6 +239,35 @@ static void complete(void)
 	}
 }
 
+/* The success of one send, as the first completion of a poll. */
+static void skip_to(void)
+{
+	const uint64_t n = choose_request(), wr_id = ring_wr_id(rings, model.first + n);
+	const uint64_t to_wrap = ring_until_wrap(rings, model.first + model.head);
+	const struct ibv_wc wc = { .wr_id = wr_id };
+	bool fits = model.ordered && n >= model.head && n < model.tail &&
+		    n - model.head < to_wrap && !requests[n].silent;
+
+	if (!model.selective)
+		return;
+	for (uint64_t i = model.head; i < model.tail; i++)
+		fits &= !requests[i].finished && (i >= n || requests[i].silent);
+	for (int i = 0; i < RINGS; i++) {
+		const bool skips = fits && !ring_is_in_callback(&rings[i]);
+
+		expect_eq(ring_skip_to(&rings[i], wr_id), skips);
+		if (!skips)
+			continue;
+		expect(ring_is_next(&rings[i], wr_id));
+		expect_eq(rings[i].retired - model.first, n);
+		rings[i].done++;
+	}
+	if (fits && rings->done != rings->head) {
+		enter_in_model(n, &wc);
+		model.head = n;
+	}
+}
+
 static void flush_from(uint64_t from)
 {
 	for (uint64_t n = from; n < model.tail; n++) {
@@ -360,6 +389,7 @@ static void game(void)
 		MOVE(post, 25),		 MOVE(complete, 45), MOVE(lend, 15),
 		MOVE(take, 8),		 MOVE(flush, 2),     MOVE(skip_silent, 8),
 		MOVE(flush_and_void, 1), MOVE(retire, 15),   MOVE(post_and_retract, 4),
+		MOVE(skip_to, 15),
 	};
 
 	set_up();

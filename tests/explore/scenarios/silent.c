@@ -75,6 +75,24 @@ SCENARIO(an_mr_waits_for_a_silent_send_that_nobody_polls_for, .preemptions = 1, 
 	require_eq(far->succeeded, 1);
 }
 
+static void close_spare_unpolled(void)
+{
+	close_spare();
+	require_eq(near->returned, 0);
+}
+
+/* The only completion is that of the second send, which stays with the CQ. */
+SCENARIO(an_mr_waits_for_a_silent_send_and_not_for_the_send_that_confirms_it, .preemptions = 1,
+	 .idle_ms = REAP_MS)
+{
+	set_up("soft", IBAL_CQ_MANUAL);
+	send_from_spare();
+	require_ok(try_send(CHAIN({ 0 })));
+	explore_race(stock_far, close_spare_unpolled);
+	finish();
+	require_eq(far->succeeded, 2);
+}
+
 static void send_more_than_fits(void)
 {
 	int err = try_send(CHAIN(silent, silent));
