@@ -606,12 +606,13 @@ static COLD bool skip_queue(struct queue *queue)
 
 /*
  * Drops the lock for a queue's handler, then retires what that has had, and unpins the queue's
- * object. "copies" is the batch that wc is in, or NULL if the handler reads the ring in place.
+ * object. "copies" is the batch that wc is in, or NULL if the handler reads in place: from an
+ * SRQ's record if "is_shared" is set, and otherwise from the ring.
  */
 static ALWAYS_INLINE lock_guard call_handler(struct cq *cq, struct queue *queue, lock_guard guard,
 					     struct pin_record *record, const enum footing footing,
 					     const struct ibv_wc *wc, int count,
-					     const struct batch *copies)
+					     const struct batch *copies, const bool is_shared)
 {
 	biased_unlock(guard);
 	{
@@ -627,12 +628,22 @@ static ALWAYS_INLINE lock_guard call_handler(struct cq *cq, struct queue *queue,
 	guard = biased_lock_again(&cq->lock, guard, footing == LOCK_BIASED);
 	hide_origin(record);
 	hide_origin(queue);
-	if (copies)
+	if (copies || is_shared)
 		finish_batch(queue);
 	else
 		retire(queue);
 	unpin_queue(record, queue, footing);
 	return guard;
+}
+
+/* Delivers a queue's only completion in place. The queue is not traced; its object is pinned. */
+static ALWAYS_INLINE lock_guard deliver_one(struct cq *cq, struct queue *queue, lock_guard guard,
+					    struct pin_record *record, const enum footing footing,
+					    const bool is_shared)
+{
+	const struct ibv_wc *wc = is_shared ? shared_take_one(queue) : ring_take_one(&queue->ring);
+
+	return call_handler(cq, queue, guard, record, footing, wc, 1, NULL, is_shared);
 }
 
 /* Delivers one batch of a queue that is off the ready list, and whose object is pinned. */
@@ -651,7 +662,7 @@ static ALWAYS_INLINE struct turn deliver_batch(struct cq *cq, struct queue *queu
 	list_the_rest(cq, queue);
 	counter_add(&cq->delivered, (uint64_t)count);
 	turn.guard = call_handler(cq, queue, turn.guard, record, footing, wc, count,
-				  in_place ? NULL : &batch);
+				  in_place ? NULL : &batch, false);
 	turn.left -= count;
 	return turn;
 }
@@ -679,14 +690,16 @@ static ALWAYS_INLINE struct turn deliver_ready(struct cq *cq, struct turn turn,
 		if (!pin_queue(record, queue, footing)) {
 			if (!skip_queue(queue))
 				break;
-		} else if (likely(ring_finished(&queue->ring) == 1) && likely(!queue->shared) &&
-			   likely(!load_relaxed(&queue->poster.traced))) {
-			counter_add(&cq->delivered, 1);
-			turn.guard = call_handler(cq, queue, turn.guard, record, footing,
-						  ring_take_one(&queue->ring), 1, NULL);
-			turn.left--;
-		} else {
+		} else if (unlikely(ring_finished(&queue->ring) != 1) ||
+			   unlikely(load_relaxed(&queue->poster.traced))) {
 			turn = deliver_any_batch(cq, queue, turn, record, footing);
+		} else {
+			counter_add(&cq->delivered, 1);
+			turn.guard =
+				likely(!queue->shared)
+					? deliver_one(cq, queue, turn.guard, record, footing, false)
+					: deliver_one(cq, queue, turn.guard, record, footing, true);
+			turn.left--;
 		}
 	}
 	return turn;
@@ -879,8 +892,7 @@ static ALWAYS_INLINE int process(const struct pin_memo *memo, struct pin_record 
 		return budget - end_turn(cq, turn.guard, turn.left, 1);
 	}
 	counter_add(&cq->direct, 1);
-	turn.guard = call_handler(cq, queue, turn.guard, record, footing,
-				  ring_take_one(&queue->ring), 1, NULL);
+	turn.guard = deliver_one(cq, queue, turn.guard, record, footing, false);
 	return budget - end_turn(cq, turn.guard, budget - 1, 1);
 }
 

@@ -79,15 +79,26 @@ static NOINLINE void record_one(struct cq *cq, const struct ibv_wc *wc)
 		note_outcome(cq, queue, ibal__ring_complete(&queue->ring, wc));
 }
 
+/* list_if_ready(), for a queue that has a completion and is not paused. */
+static ALWAYS_INLINE void list_unpaused(struct cq *cq, struct queue *queue)
+{
+	if (likely(!list_linked(&queue->ready)))
+		list_append(&cq->ready, &queue->ready);
+}
+
 static ALWAYS_INLINE void record_shared(struct cq *cq, const struct ibv_wc *wc)
 {
 	struct queue *queue = queue_by_qp_num(cq, wc->qp_num);
-	const int outcome = likely(queue) ? shared_complete(queue, wc) : RING_STALE;
+	struct ibv_wc *record = likely(queue) && likely(wc->status == IBV_WC_SUCCESS)
+					? shared_accept(queue, wc->wr_id, wc->qp_num)
+					: NULL;
 
-	if (likely(outcome == IBV_WC_SUCCESS))
-		list_if_ready(cq, queue);
-	else
-		note_outcome(cq, queue, outcome);
+	if (likely(record)) {
+		record_receive(record, wc);
+		list_unpaused(cq, queue);
+	} else {
+		note_outcome(cq, queue, queue ? ibal__shared_complete(queue, wc) : RING_STALE);
+	}
 }
 
 /* Records a ring's run of completions, or else one of them. Returns the next. */
@@ -104,8 +115,8 @@ record_run(struct cq *cq, const struct ibv_wc *wc, const struct ibv_wc *end, con
 	}
 	if (unlikely(!queue->simple))
 		advance(cq, queue);
-	else if (likely(!list_linked(&queue->ready)))
-		list_append(&cq->ready, &queue->ready);
+	else
+		list_unpaused(cq, queue);
 	return next;
 }
 
@@ -180,16 +191,48 @@ HOT bool ibal__reap_array_run(struct cq *cq, struct poll *poll, struct queue *qu
 	return true;
 }
 
-/* Records the success of a send, if it is the next that a simple queue expects. */
-static ALWAYS_INLINE bool record_if_next(struct cq *cq, uint64_t wr_id)
+/*
+ * Records a send's success during an extended poll, or returns false. "in_order" says that no
+ * earlier completion of the poll is still to be recorded: that might be a silent send's.
+ */
+static ALWAYS_INLINE bool record_sent(struct cq *cq, uint64_t wr_id, bool in_order)
 {
 	struct queue *queue = queue_by_index(cq, wr_id);
 
-	if (unlikely(!queue) || unlikely(!queue->simple) || !ring_is_next(&queue->ring, wr_id))
+	if (unlikely(!queue))
+		return false;
+	if (likely(queue->simple) ? !ring_is_next(&queue->ring, wr_id)
+				  : !in_order || !ibal__queue_skip_to(queue, wr_id))
 		return false;
 	queue->ring.done++;
-	if (likely(!list_linked(&queue->ready)))
-		list_append(&cq->ready, &queue->ready);
+	list_unpaused(cq, queue);
+	return true;
+}
+
+/* The same for the success of a receive, which the CQ shows. */
+static ALWAYS_INLINE bool record_received(struct cq *cq, struct ibv_cq_ex *native)
+{
+	const uint64_t wr_id = native->wr_id;
+	struct ibv_wc *record;
+	struct queue *queue;
+
+	if ((wr_id & WR_ID_KIND_MASK) == WR_ID_RECV) {
+		queue = queue_by_index(cq, wr_id);
+		if (unlikely(!queue) || unlikely(!queue->simple) ||
+		    !ring_is_next(&queue->ring, wr_id))
+			return false;
+		record = ring_place(&queue->ring, queue->ring.done++);
+	} else {
+		const uint32_t qp_num = ibv_wc_read_qp_num(native);
+
+		queue = queue_by_qp_num(cq, qp_num);
+		record = likely(queue) ? shared_accept(queue, wr_id, qp_num) : NULL;
+		if (unlikely(!record))
+			return false;
+		clear_datagram_fields(record);
+	}
+	list_unpaused(cq, queue);
+	poll_receive(native, record);
 	return true;
 }
 
@@ -198,23 +241,25 @@ static ALWAYS_INLINE bool record_if_next(struct cq *cq, uint64_t wr_id)
  * which waits for all our work so far. So a send is recorded only after the next completion has
  * been asked for, while the driver's loads for that one are under way.
  *
- * Other completions are copied out, and it returns their end. Recording them can retire silent
- * sends, and so let another thread post before the device knows that the CQ has room.
+ * It copies out any completion that those two leave, and returns the end of the copies. Recording a
+ * silent send's would retire it, and so let another thread post before the device knows that the CQ
+ * has room.
  */
-static ALWAYS_INLINE struct ibv_wc *finish_extended(struct cq *cq, struct ibv_wc *wc, int *count,
-						    int *result)
+static ALWAYS_INLINE struct ibv_wc *finish_extended(struct cq *cq, struct ibv_wc *const copies,
+						    int *count, int *result)
 {
 	struct ibv_cq_ex *native = (struct ibv_cq_ex *)cq->native;
+	struct ibv_wc *wc = copies;
 
 	while (likely(!*result)) {
 		const uint64_t wr_id = native->wr_id;
-		const bool sent =
-			likely(!(wr_id & WR_ID_RECV)) && likely(native->status == IBV_WC_SUCCESS);
+		const bool succeeded = likely(native->status == IBV_WC_SUCCESS);
+		const bool sent = succeeded && likely(!(wr_id & WR_ID_RECV));
 
-		if (!sent)
+		if (!sent && !(succeeded && record_received(cq, native)))
 			poll_read(native, wc++);
 		*result = likely(++*count < REAP_BATCH) ? ibv_next_poll(native) : ENOENT;
-		if (sent && !record_if_next(cq, wr_id)) {
+		if (sent && !record_sent(cq, wr_id, wc == copies)) {
 			wc->wr_id = wr_id;
 			wc++->status = IBV_WC_SUCCESS;
 		}

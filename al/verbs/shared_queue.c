@@ -8,8 +8,8 @@
  * While the device has a buffer, its record is on no list, unless the device can lose buffers.
  * Then it is on "posted", and perhaps later on "doubtful".
  *
- * A buffer's room is free once its result has been copied out, so that a handler can post it again.
- * Its record, and with it its MRs, are free only when the callback has returned.
+ * A buffer's room is free once its result is handed to the user, so that a handler can post it
+ * again. Its record, and with it its MRs, are free only when the callback has returned.
  */
 #include "al/verbs/shared_queue.h"
 
@@ -184,7 +184,7 @@ static void ask_for_search(struct shared_queue *shared)
 	}
 }
 
-void ibal__shared_arrive(struct queue *queue, struct shared_record *record)
+static void arrive(struct queue *queue, struct shared_record *record)
 {
 	struct srq_member *member = queue->member;
 	struct shared_queue *shared = queue->shared;
@@ -198,6 +198,21 @@ void ibal__shared_arrive(struct queue *queue, struct shared_record *record)
 		orphan(shared, record);
 	else
 		shared_enqueue(queue, record);
+}
+
+int ibal__shared_complete(struct queue *queue, const struct ibv_wc *wc)
+{
+	lock_guard guard = lock_briefly(queue->shared);
+	struct shared_record *record = free_list_find(&queue->shared->records, wc->wr_id);
+
+	if (record) {
+		record->record.qp_num = wc->qp_num;
+		record_complete(&record->record, wc, true);
+		counter_add(&queue->ring.errors, wc->status != IBV_WC_SUCCESS);
+		arrive(queue, record);
+	}
+	biased_unlock(guard);
+	return record ? (int)wc->status : RING_STALE;
 }
 
 void ibal__shared_void(struct queue *queue)

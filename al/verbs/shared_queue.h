@@ -103,9 +103,9 @@ bool ibal__shared_take_writable(struct shared_queue *shared);
 
 /* Under the post lock: shared_publish() for a device that loses buffers. */
 void ibal__shared_publish_in_order(struct shared_queue *shared, struct list *last, uint64_t end);
-/* The other two are called under the SRQ's lock. This takes a record that has finished. */
-void ibal__shared_arrive(struct queue *queue, struct shared_record *record);
-/* Raises IBAL_EVENT_WRITABLE if a refused post would now fit. */
+/* Under the CQ's lock: as ibal__ring_complete(). */
+int ibal__shared_complete(struct queue *queue, const struct ibv_wc *wc);
+/* Under the SRQ's lock: raises IBAL_EVENT_WRITABLE if a refused post would now fit. */
 void ibal__shared_check_room(struct shared_queue *shared);
 
 /* For the poster: the record for a single buffer. NULL if the SRQ is full or the stash is empty. */
@@ -182,44 +182,60 @@ static ALWAYS_INLINE struct list *shared_copy_out(struct list *at, struct ibv_wc
 	return at;
 }
 
-/* The next three are called under the CQ's lock. This one does as ibal__ring_complete(). */
-static ALWAYS_INLINE int shared_complete(struct queue *queue, const struct ibv_wc *wc)
+/*
+ * The rest are called under the CQ's lock. This is ibal__shared_complete() for a success on a QP
+ * that is delivering, except that the caller fills in the record. It returns NULL in any other
+ * case.
+ */
+static ALWAYS_INLINE struct ibv_wc *shared_accept(struct queue *queue, uint64_t wr_id,
+						  uint32_t qp_num)
 {
 	struct shared_queue *shared = queue->shared;
-	/* Do not seek the bias: any thread may reap, even one that is only doing a teardown. */
-	lock_guard guard = biased_lock_as(&shared->lock, false);
-	struct shared_record *record = free_list_find(&shared->records, wc->wr_id);
+	struct shared_record *record;
+	lock_guard guard;
 
-	if (unlikely(!record)) {
-		biased_unlock(guard);
-		return RING_STALE;
-	}
-	store_relaxed(&record->wr_id, 0);
-	record->record.qp_num = wc->qp_num;
-	record_complete(&record->record, wc, true);
-	if (unlikely(wc->status != IBV_WC_SUCCESS))
-		counter_add(&queue->ring.errors, 1);
-	if (unlikely(shared->loses_buffers) || unlikely(queue->member->sealed))
-		ibal__shared_arrive(queue, record);
-	else
-		shared_enqueue(queue, record);
+	if (unlikely(shared->loses_buffers) || unlikely(queue->member->sealed) ||
+	    unlikely(queue->paused))
+		return NULL;
+	/* Do not seek the bias: any thread may reap, even one that is only doing a teardown. */
+	guard = biased_lock_as(&shared->lock, false);
+	record = free_list_find(&shared->records, wr_id);
+	if (likely(record))
+		store_relaxed(&record->wr_id, 0);
 	biased_unlock(guard);
-	return (int)wc->status;
+	if (unlikely(!record))
+		return NULL;
+	record->record.qp_num = qp_num;
+	shared_enqueue(queue, record);
+	return &record->record;
+}
+
+/* Counts that many finished buffers as handed to the user, which frees their room. */
+static ALWAYS_INLINE void shared_hand_over(struct queue *queue, uint32_t count)
+{
+	lock_guard guard = biased_lock(&queue->shared->lock);
+
+	shared_make_room(queue->shared, count);
+	biased_unlock(guard);
+	store_release(&queue->ring.head, load_relaxed(&queue->ring.head) + count);
+}
+
+/* As ring_take_one(). */
+static ALWAYS_INLINE const struct ibv_wc *shared_take_one(struct queue *queue)
+{
+	shared_hand_over(queue, 1);
+	queue->member->taken = queue->member->taken->next;
+	return &shared_record_at(queue->member->taken)->record;
 }
 
 /* As ring_take(). */
 static ALWAYS_INLINE int shared_take(struct queue *queue, struct ibv_wc *wc, uint64_t *addrs,
 				     int room)
 {
-	struct srq_member *member = queue->member;
-	const uint64_t head = load_relaxed(&queue->ring.head);
-	const int count = (int)min_size(queue->ring.done - head, (size_t)room);
-	lock_guard guard = biased_lock(&queue->shared->lock);
+	const int count = (int)min_size(ring_finished(&queue->ring), (size_t)room);
 
-	shared_make_room(queue->shared, (uint32_t)count);
-	biased_unlock(guard);
-	member->taken = shared_copy_out(member->taken, wc, addrs, count);
-	store_release(&queue->ring.head, head + (uint64_t)count);
+	shared_hand_over(queue, (uint32_t)count);
+	queue->member->taken = shared_copy_out(queue->member->taken, wc, addrs, count);
 	return count;
 }
 

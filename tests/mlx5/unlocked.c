@@ -240,6 +240,7 @@ static void send_every_pattern(uint32_t signal_every)
 		require_eq(step_and_process(), __builtin_popcount(pattern));
 		require_eq(qp_counters(end).sends_returned, end->sends.posted);
 	}
+	require_eq(cq_counters(queue).stale_entries, 0);
 }
 
 TEST(only_signaled_sends_come_back_whatever_their_pattern_and_the_kind_of_poll)
@@ -251,6 +252,47 @@ TEST(only_signaled_sends_come_back_whatever_their_pattern_and_the_kind_of_poll)
 	queue->by_hand = true;
 	send_every_pattern(0);
 	send_every_pattern(3);
+	rig_close(rig);
+}
+
+/* Two QPs take turns, so each poll has receives of both, between the completions of sends. */
+TEST(a_mixed_poll_gives_each_receive_its_own_fields_with_or_without_an_srq)
+{
+	struct chain chain;
+
+	set_up();
+	for (int on_srq = 0; on_srq < 2; on_srq++) {
+		struct shared *shared = rig_srq(rig, NULL);
+		const struct ibal_qp_attr attr = { .srq.obj = on_srq ? shared->srq.obj : 0,
+						   .selective_signaling = true };
+		const struct pair pairs[] = { warm_pair(attr), warm_pair(attr) };
+
+		for (size_t i = 0; i < 12; i++) {
+			if (on_srq)
+				require_ok(shared_recv(shared, i, LENGTH));
+			else
+				post_recvs(pairs[i % 2].b, 1);
+		}
+		for (uint32_t sent = 0, each = 1; each <= 3; sent += each++) {
+			for (uint32_t i = 2 * sent; i < 2 * (sent + each); i++) {
+				writes(&chain, pairs[i % 2].a, 2)->send_flags = 0;
+				chain.wr[1].opcode = i % 3 ? IBV_WR_SEND : IBV_WR_SEND_WITH_IMM;
+				chain.wr[1].imm_data = htonl(i + 1);
+				chain.sge[1].length = i + 1;
+				require_ok(end_post_send(pairs[i % 2].a, chain.wr));
+				MODEL(model_step)();
+			}
+			require_eq(step_and_process(), 4 * each);
+		}
+		for (uint32_t i = 0; i < 12; i++) {
+			const struct ibv_wc *wc = &await_recv(pairs[i % 2].b, i / 2)->wc;
+
+			require_eq(wc->status, IBV_WC_SUCCESS);
+			require_eq(wc->qp_num, ibal_qp_native(pairs[i % 2].b->qp)->qp_num);
+			require_eq(wc->byte_len, i + 1);
+			require_eq(wc->imm_data, i % 3 ? 0 : htonl(i + 1));
+		}
+	}
 	rig_close(rig);
 }
 

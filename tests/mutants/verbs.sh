@@ -156,6 +156,18 @@ an_unlocked_srq_post_that_keeps_its_record_is_caught() {
 	explorer_finds 'broken promise|data race' a_full_srq_against_a_completion_takes_a_post_or_becomes_writable
 }
 
+an_srq_record_that_is_freed_under_its_handler_is_caught() {
+	mutate al/verbs/cq.c 'shared_take_one(queue) :' \
+		'({ const struct ibv_wc *one = shared_take_one(queue); shared_retire(queue); one; }) :'
+	explorer_finds 'broken promise|use after free|data race' \
+		a_closing_mr_waits_for_the_handler_of_its_srq_buffer
+}
+
+a_mixed_poll_that_leaves_an_srq_buffer_without_its_qp_is_caught() {
+	mutate al/verbs/reap.c 'shared_accept(queue, wr_id, qp_num)' 'shared_accept(queue, wr_id, 0)'
+	test_fails mlx5 a_mixed_poll_gives_each_receive_its_own_fields_with_or_without_an_srq
+}
+
 # ---- The bias and the memos ----
 
 a_revocation_without_the_barrier_is_caught() {
@@ -279,6 +291,11 @@ a_run_that_takes_in_a_silent_send_is_caught() {
 
 an_array_run_that_takes_in_a_silent_send_is_caught() {
 	mutate al/verbs/reap.c 'likely(queue->simple) ? end : wc + 1' end
+	test_fails mlx5 only_signaled_sends_come_back_whatever_their_pattern_and_the_kind_of_poll
+}
+
+a_skip_over_a_completion_that_is_yet_to_be_recorded_is_caught() {
+	mutate al/verbs/reap.c '!in_order || ' ''
 	test_fails mlx5 only_signaled_sends_come_back_whatever_their_pattern_and_the_kind_of_poll
 }
 
