@@ -241,9 +241,9 @@ static ALWAYS_INLINE bool record_received(struct cq *cq, struct ibv_cq_ex *nativ
  * which waits for all our work so far. So a send is recorded only after the next completion has
  * been asked for, while the driver's loads for that one are under way.
  *
- * It copies out any completion that those two leave, and returns the end of the copies. Recording a
- * silent send's would retire it, and so let another thread post before the device knows that the CQ
- * has room.
+ * It copies out what record_sent() and record_received() leave, and returns the end of the copies.
+ * Recording a silent send's completion would retire it, and so let another thread post before the
+ * device knows that the CQ has room.
  */
 static ALWAYS_INLINE struct ibv_wc *finish_extended(struct cq *cq, struct ibv_wc *const copies,
 						    int *count, int *result)
