@@ -23,7 +23,6 @@ static _Atomic(__typeof__(((struct ibv_context_ops *)0)->post_recv)) real_post_r
 static _Atomic(__typeof__(((struct ibv_context_ops *)0)->post_srq_recv)) real_post_srq_recv;
 static _Atomic(__typeof__(((struct ibv_context_ops *)0)->poll_cq)) real_poll_cq;
 static _Atomic(__typeof__(((struct verbs_context *)0)->create_cq_ex)) real_create_cq_ex;
-static _Atomic(__typeof__(((struct verbs_context *)0)->create_qp_ex)) real_create_qp_ex;
 
 /* These depend on a queue's attributes. The address of an entry stands for its queue. */
 static struct queue {
@@ -145,17 +144,17 @@ static struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq
 	return cq;
 }
 
-static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr)
+/* mlx5dv_create_qp() goes through no table, so a QP is wrapped when it is moved to INIT. */
+EXPORTED int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask)
 {
-	struct ibv_qp *qp = real_create_qp_ex(context, attr);
+	__typeof__(&ibv_modify_qp) real = dlvsym(RTLD_NEXT, "ibv_modify_qp", "IBVERBS_1.1");
+	struct ibv_qp_ex *extended = (struct ibv_qp_ex *)qp; /* libmlx5 allocates one for any QP */
 
-	if (qp && attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) {
-		struct ibv_qp_ex *extended = (struct ibv_qp_ex *)qp;
-
+	if (__tsan_release && extended->wr_start && extended->wr_start != wr_start) {
 		queue_of(qp->handle)->wr_start = extended->wr_start;
 		extended->wr_start = wr_start;
 	}
-	return qp;
+	return real(qp, attr, attr_mask);
 }
 
 #define WRAP(table, name) ((void)(real_##name = (table)->name), (void)((table)->name = (name)))
@@ -174,7 +173,6 @@ EXPORTED struct ibv_context *ibv_open_device(struct ibv_device *device)
 		WRAP(&context->ops, post_srq_recv);
 		WRAP(&context->ops, poll_cq);
 		WRAP(verbs_get_ctx(context), create_cq_ex);
-		WRAP(verbs_get_ctx(context), create_qp_ex);
 	}
 	return context;
 }
