@@ -5,7 +5,7 @@
  * ever is an invalid end state.
  *
  * Stands for: biased_lock_try bias_enter biased_unlock ibal__biased_lock_slow
- * Stands for: revoke_bias grant_bias shortcut_enter
+ * Stands for: revoke_bias grant_bias shortcut_recall
  */
 #include "mistake.pml"
 
