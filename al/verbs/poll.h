@@ -73,8 +73,7 @@ static ALWAYS_INLINE void poll_receive(struct ibv_cq_ex *cq, struct ibv_wc *wc)
 static ALWAYS_INLINE void poll_read(struct ibv_cq_ex *cq, struct ibv_wc *wc)
 {
 	wc->wr_id = cq->wr_id;
-	if ((wc->wr_id & WR_ID_KIND_MASK) == WR_ID_SHARED)
-		wc->qp_num = ibv_wc_read_qp_num(cq);
+	wc->qp_num = ibv_wc_read_qp_num(cq);
 	if (unlikely(cq->status != IBV_WC_SUCCESS)) {
 		wc->status = cq->status;
 		wc->vendor_err = ibv_wc_read_vendor_err(cq);
