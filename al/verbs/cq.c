@@ -434,11 +434,7 @@ static ALWAYS_INLINE struct queue *first_ready(const struct cq *cq)
 
 static ALWAYS_INLINE struct queue *pop_ready(struct cq *cq)
 {
-	struct list *first = cq->ready.next;
-
-	list_drop_front(&cq->ready, first);
-	list_init(first);
-	return container_of(first, struct queue, ready);
+	return container_of(list_pop(&cq->ready), struct queue, ready);
 }
 
 /*

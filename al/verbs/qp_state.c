@@ -518,9 +518,9 @@ int ibal__qp_await_sends(struct qp *qp, uint64_t seq, struct waiter *waiter, voi
 
 static int call_destroy(const struct qp *qp)
 {
-	struct cq *first =
-		cold(qp->sq)->cq < cold(qp->rq)->cq ? cold(qp->sq)->cq : cold(qp->rq)->cq;
-	struct cq *second = first == cold(qp->sq)->cq ? cold(qp->rq)->cq : cold(qp->sq)->cq;
+	struct cq *const sends = cold(qp->sq)->cq, *const recvs = cold(qp->rq)->cq;
+	struct cq *first = sends < recvs ? sends : recvs;
+	struct cq *second = first == sends ? recvs : sends;
 	int err;
 
 	ibal__cq_suspend(first);

@@ -199,10 +199,7 @@ static ALWAYS_INLINE bool record_sent(struct cq *cq, uint64_t wr_id, bool in_ord
 {
 	struct queue *queue = queue_by_index(cq, wr_id);
 
-	if (unlikely(!queue))
-		return false;
-	if (likely(queue->simple) ? !ring_is_next(&queue->ring, wr_id)
-				  : !in_order || !ibal__queue_skip_to(queue, wr_id))
+	if (unlikely(!queue) || !queue_expects(queue, wr_id, in_order))
 		return false;
 	queue->ring.done++;
 	list_unpaused(cq, queue);
@@ -218,8 +215,7 @@ static ALWAYS_INLINE bool record_received(struct cq *cq, struct ibv_cq_ex *nativ
 
 	if ((wr_id & WR_ID_KIND_MASK) == WR_ID_RECV) {
 		queue = queue_by_index(cq, wr_id);
-		if (unlikely(!queue) || unlikely(!queue->simple) ||
-		    !ring_is_next(&queue->ring, wr_id))
+		if (unlikely(!queue) || !queue_expects(queue, wr_id, false))
 			return false;
 		record = ring_place(&queue->ring, queue->ring.done++);
 	} else {

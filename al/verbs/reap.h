@@ -126,6 +126,17 @@ bool ibal__reap_array_run(struct cq *cq, struct poll *poll, struct queue *queue,
 /* ring_skip_to(), if the queue is selective, is not paused, and has no waiter to wake. */
 bool ibal__queue_skip_to(struct queue *queue, uint64_t wr_id);
 
+/*
+ * Whether a success with this wr_id needs no more than moving ring.done. With may_skip, it first
+ * retires the silent sends before that request.
+ */
+static ALWAYS_INLINE bool queue_expects(struct queue *queue, uint64_t wr_id, bool may_skip)
+{
+	if (unlikely(!queue->simple))
+		return may_skip && ibal__queue_skip_to(queue, wr_id);
+	return ring_is_next(&queue->ring, wr_id);
+}
+
 /* The queue of a completion, if this is the success that its handler can read next, in place. */
 static ALWAYS_INLINE struct queue *expecting_queue(const struct cq *cq, uint64_t wr_id,
 						   enum ibv_wc_status status)
@@ -135,9 +146,7 @@ static ALWAYS_INLINE struct queue *expecting_queue(const struct cq *cq, uint64_t
 	if (unlikely(status != IBV_WC_SUCCESS) || unlikely(!queue) ||
 	    unlikely(load_relaxed(&queue->poster.traced)))
 		return NULL;
-	if (unlikely(!queue->simple))
-		return ibal__queue_skip_to(queue, wr_id) ? queue : NULL;
-	return ring_is_next(&queue->ring, wr_id) ? queue : NULL;
+	return queue_expects(queue, wr_id, true) ? queue : NULL;
 }
 
 static ALWAYS_INLINE enum found leave_poll(struct poll *poll, int result)

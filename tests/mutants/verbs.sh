@@ -295,7 +295,7 @@ an_array_run_that_takes_in_a_silent_send_is_caught() {
 }
 
 a_skip_over_a_completion_that_is_yet_to_be_recorded_is_caught() {
-	mutate al/verbs/reap.c '!in_order || ' ''
+	mutate al/verbs/reap.c 'queue_expects(queue, wr_id, in_order)' 'queue_expects(queue, wr_id, true)'
 	test_fails mlx5 only_signaled_sends_come_back_whatever_their_pattern_and_the_kind_of_poll
 }
 

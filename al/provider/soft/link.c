@@ -209,8 +209,7 @@ void ibal__soft_link_init(struct soft_qp *qp)
 static bool is_addressed_to(const struct soft_qp *qp, const struct soft_qp *other)
 {
 	return (qp->state == IBV_QPS_RTR || qp->state == IBV_QPS_RTS) && !qp->link.spent &&
-	       !soft_is_unreliable(qp) && qp->attr.dest_qp_num == other->ibv.qp_num &&
-	       !memcmp(qp->attr.ah_attr.grh.dgid.raw, other->dev->gid.raw, sizeof(union ibv_gid));
+	       !soft_is_unreliable(qp) && soft_names_as_peer(qp, other);
 }
 
 /* Both are locked. */

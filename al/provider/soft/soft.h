@@ -336,6 +336,13 @@ static inline bool soft_is_unreliable(const struct soft_qp *qp)
 	return qp->ibv.qp_type != IBV_QPT_RC;
 }
 
+/* Whether a connected QP's attributes give the other as its peer. */
+static inline bool soft_names_as_peer(const struct soft_qp *qp, const struct soft_qp *other)
+{
+	return qp->attr.dest_qp_num == other->ibv.qp_num &&
+	       !memcmp(qp->attr.ah_attr.grh.dgid.raw, other->dev->gid.raw, sizeof(union ibv_gid));
+}
+
 static inline bool soft_is_path(const struct ibv_ah_attr *path)
 {
 	return path->is_global && path->port_num == SOFT_PORT && path->grh.sgid_index == 0;

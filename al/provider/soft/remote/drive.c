@@ -118,13 +118,6 @@ static int meet(struct remote *remote, const struct ibv_qp_attr *attr)
 	return ibal__remote_meet(&remote->socket, &own, &peer);
 }
 
-/* Such a QP calls its own listener and then closes it, so it would lose every connection. */
-static bool names_itself(const struct soft_qp *qp)
-{
-	return qp->attr.dest_qp_num == qp->ibv.qp_num &&
-	       !memcmp(qp->attr.ah_attr.grh.dgid.raw, qp->dev->gid.raw, sizeof(union ibv_gid));
-}
-
 static void lose_peer(struct remote *remote)
 {
 	struct soft_qp *qp = remote->qp;
@@ -132,9 +125,10 @@ static void lose_peer(struct remote *remote)
 	disconnect(remote);
 	/*
 	 * The peer may only have been reset. If it has said nothing, this end is still at its first
-	 * sequence numbers, and can start afresh. If that fails, the peer just stays unreachable.
+	 * sequence numbers, and can start afresh. If that fails, the peer just stays unreachable. A
+	 * QP that is its own peer would call its own listener, and lose that connection too.
 	 */
-	if (!qp->link.spent && !names_itself(qp))
+	if (!qp->link.spent && !soft_names_as_peer(qp, qp))
 		meet(remote, &qp->attr);
 	/*
 	 * The QP must fail, because only a flush returns the SRQ buffer that it has taken. Let a
